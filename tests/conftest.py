@@ -27,6 +27,29 @@ def _own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("KERBITAT_HOME", str(tmp_path_factory.mktemp("home")))
 
 
+@pytest.fixture
+def in_process(monkeypatch):
+    """A command's script runs in this process, where the test's fakes are. It is guarded, but has no sandbox."""
+    from kerbitat.capture.guard import Guard
+    from kerbitat.capture.process import Channel
+
+    def run_here(task, name, workspace, receive):
+        with Guard(workspace) as guard:
+
+            def send(message):
+                with guard.redirection.suspended():
+                    folder = os.getcwd()
+                    os.chdir(workspace.working_folder)
+                    try:
+                        receive(message)
+                    finally:
+                        os.chdir(folder)
+
+            return task(Channel(guard, send))
+
+    monkeypatch.setattr("kerbitat.capture.process._run_in_child", run_here)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of measurements that the model is fitted on, which is not part of the repository."""

@@ -16,6 +16,13 @@ class UnknownGpuError(KerbitatError):
 class CaptureError(KerbitatError):
     """A step that could not be run, timed or recorded."""
 
+    traceback = ""  # where the user's code failed, as Python would show it without kerbitat
+    full_traceback = ""  # with kerbitat's own frames too
+
+
+class ReplayError(CaptureError):
+    """A dry run replayed a pass that the script needed in full. It has to be run again with none replayed."""
+
 
 class LayoutError(KerbitatError):
     """A training job that cannot be split as asked."""

@@ -204,7 +204,7 @@ def test_a_wrong_flag_is_refused_before_the_script_runs(cli, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_script_gets_its_arguments_and_keeps_out_of_the_json(cli, predicted, tmp_path):
+def test_a_script_gets_its_arguments_and_keeps_out_of_the_json(cli, predicted, tmp_path, in_process):
     pytest.importorskip("torch")
     script, output = tmp_path / "train.py", tmp_path / "dry.kerbitat"
     script.write_text(SCRIPT)
@@ -217,7 +217,7 @@ def test_a_script_gets_its_arguments_and_keeps_out_of_the_json(cli, predicted, t
 
 @pytest.mark.parametrize(("missing", "origin"), [(None, "live"), ("there is no GPU", "dry")])
 def test_a_script_is_recorded_where_there_is_a_gpu_and_dry_run_elsewhere(
-    missing, origin, predicted, monkeypatch, tmp_path
+    missing, origin, predicted, monkeypatch, tmp_path, in_process
 ):
     monkeypatch.setattr("kerbitat.capture.live.why_no_gpu", lambda: missing)
     monkeypatch.setattr("kerbitat.capture.live.profile_script", lambda *_, **__: profile_of(["x"], name="live"))

@@ -96,7 +96,7 @@ def test_a_pretrained_model_fetches_no_kernel_from_the_hub(run, switch, tmp_path
 
 @pytest.mark.parametrize(
     ("lengths", "warnings"),
-    [((9, 30, 20), ["9 to 30 tokens a sample, and the recorded step at most 20"]), ((9, 9, 9), [])],
+    [((9, 30, 20), ["9 to 30 tokens"]), ((9, 9, 9), [])],
 )
 def test_batches_of_uneven_length_are_warned_of(run, lengths, warnings):
     profile = run(

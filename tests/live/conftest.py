@@ -4,12 +4,12 @@ import pytest
 
 
 @pytest.fixture
-def no_gpu(monkeypatch):
+def no_gpu(monkeypatch, in_process):
     monkeypatch.setattr("kerbitat.capture.live.cuda.why_no_gpu", lambda: "PyTorch finds no NVIDIA GPU or driver")
 
 
 @pytest.fixture
-def fake(monkeypatch):
+def fake(monkeypatch, in_process):
     """A pretend H200, on any machine."""
     torch = pytest.importorskip("torch")
     from msgspec import structs

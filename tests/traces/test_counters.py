@@ -95,12 +95,13 @@ def test_measuring_is_on_for_the_chosen_steps_and_the_script_ends_after_them(
     runs = fake_ncu(ncu(raw=True))
     cli("kernels", script, "--counters", "--window", "3-4")
     *_, worker, job = runs()[0]
-    wanted, span, _, by = json.loads(job)
-    monkeypatch.setattr("sys.argv", [worker, json.dumps([wanted, span, str(script.parent / "reached"), by])])
+    wanted, span, _, *rest = json.loads(job)
+    monkeypatch.setattr("sys.argv", [worker, json.dumps([wanted, span, str(script.parent / "reached"), *rest])])
+    monkeypatch.setattr("kerbitat.capture.guard.Guard.start", lambda _: print("guarded"))
     for switch in ("start", "stop"):
         monkeypatch.setattr(f"torch.cuda.profiler.{switch}", lambda switch=switch: print(switch))
     runpy.run_module(worker, run_name="__main__")
-    assert capsys.readouterr().out.splitlines() == ["step 1", "step 2", "start", "step 3", "step 4", "stop"]
+    assert capsys.readouterr().out.splitlines() == ["guarded", "step 1", "step 2", "start", "step 3", "step 4", "stop"]
 
 
 @pytest.mark.gpu

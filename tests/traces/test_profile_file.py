@@ -9,10 +9,11 @@ import pytest
 
 import kerbitat
 from kerbitat import KerbitatError, Profile
-from kerbitat.record import Allocation, Call, HostCall, Kernel, Op, Tensor
+from kerbitat.record import Allocation, Call, HostCall, Kernel, Loading, Op, Tensor, Watched
 from tests.traces.made import EXAMPLES, SAMPLES, kineto, ncu
 
 V1 = (SAMPLES / "profile_v1.json").read_bytes()
+V2 = (SAMPLES / "profile_v2.json").read_bytes()
 
 
 def test_version_1_keeps_its_meaning(load):
@@ -35,10 +36,36 @@ def test_version_1_keeps_its_meaning(load):
     assert kerbitat.predict(profile, "A100 SXM4 80GB").step_ms == pytest.approx(0.2, rel=0.05)
 
 
-def test_the_sample_holds_every_field_and_is_written_back_as_it_is(load, tmp_path):
-    load(V1).save(tmp_path / "again")
-    assert json.loads(gzip.decompress((tmp_path / "again").read_bytes())) == json.loads(V1)
-    assert set(json.loads(V1)["profile"]) == set(Profile.__struct_fields__)
+def test_version_2_keeps_its_meaning(load):
+    profile = load(V2)
+    (validation,) = profile.stretches
+    assert (validation.kind, validation.every_steps, validation.profile.weight) == ("validation", 50, 10)
+    assert profile.loading == [Loading(batch_ms=400, batches=1, workers=2)]
+    assert profile.watched == Watched(steps=100, has_ended=True)
+    prediction = kerbitat.predict(profile, "A100 SXM4 80GB")
+    assert (prediction.step_ms, prediction.bound, prediction.peak_in) == (pytest.approx(200), "data", "validation")
+
+
+def test_the_samples_hold_every_field_and_are_written_back_as_they_are(load, tmp_path):
+    for sample in (V1, V2):
+        load(sample).save(tmp_path / "again")
+        assert json.loads(gzip.decompress((tmp_path / "again").read_bytes())) == json.loads(sample) | {"version": 2}
+    assert {*json.loads(V1)["profile"], *json.loads(V2)["profile"]} == set(Profile.__struct_fields__)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (b'"weight": 10.0', b'"weight": -1.0', "weight = -1"),
+        (b"[400.0, 1.0, 2]", b"[400.0, 1.0, -2]", "workers = -2"),
+        (b'"loader_wait_ms": 1.0', b'"loader_wait_ms": 9.0', "longer than the step"),
+        (b'"count": 20.0', b'"stretches": [{"kind": "setup", "profile": {"origin": "dry"}}]', "not a plain part"),
+        (b'"validation"', b'"lunch"', "Invalid enum value"),
+    ],
+)
+def test_a_damaged_run_is_refused(load, old, new, said):
+    with pytest.raises(KerbitatError, match=said):
+        load(V2.replace(old, new))
 
 
 @pytest.mark.parametrize("content", [(EXAMPLES / "resnet18_trace.json.gz").read_bytes(), ncu()], ids=["kineto", "ncu"])
@@ -68,7 +95,7 @@ def test_fields_added_later_and_the_order_of_keys_do_not_matter(load):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        (b'"version": 1', b'"version": 2', "version 2.*Upgrade kerbitat"),
+        (b'"version": 1', b'"version": 3', "version 3.*Upgrade kerbitat"),
         (b'"name_of_kernel": [0, 1]', b'"name_of_kernel": [0, 2]', "names do not match"),
         (b"120.5", b"-120.5", "duration_us = -120.5"),
         (b"[1, 2.0, 20.0", b"[2, 2.0, 20.0", "call = 2"),

@@ -12,11 +12,11 @@ def accumulated(batch: int, passes: int) -> list[str]:
     ]
 
 
-def uneven(seen: Collection[int], recorded: Collection[int]) -> list[str]:
-    """Of the sequence lengths in all batches so far, and in those of the recorded step."""
-    if len(seen) < 2 or not recorded:
+def uneven(lengths: Collection[int], has_seen_all: bool) -> list[str]:
+    """Of the sequence lengths in the batches that were seen."""
+    if len(lengths) < 2 or has_seen_all:
         return []
     return [
-        f"Batches had {min(seen):,} to {max(seen):,} tokens a sample, and the recorded step at most {max(recorded):,}. "
-        "A longer batch takes more time and memory: pad to the greatest length to see whether all will fit."
+        f"The batches that were seen had {min(lengths):,} to {max(lengths):,} tokens a sample. A longer one takes more "
+        "time and memory: pad to the greatest length to see whether all will fit."
     ]

@@ -1,7 +1,7 @@
 """Runs a script inside Nsight Compute, with measuring switched on for some of its steps only.
 
 `python -m kerbitat.capture.counted JOB`, where JOB is JSON: the script, the steps or null for all of it, a file
-to create when the first of those steps begins, and what ends a step.
+to create when the first of those steps begins, what ends a step, and the guard's workspace.
 """
 
 import sys
@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from kerbitat.capture.guard import Guard, Workspace
 from kerbitat.capture.script import Script, StopScript, run_script
 from kerbitat.errors import KerbitatError
 from kerbitat.record.selection import Span
@@ -34,7 +35,9 @@ def _run_steps(script: Script, span: Span, reached: Path, by: Any) -> None:
 
 
 def main() -> None:
-    script, span, reached, by = msgspec.json.decode(sys.argv[1], type=tuple[Script, Span | None, str, str])
+    job = msgspec.json.decode(sys.argv[1], type=tuple[Script, Span | None, str, str, Workspace])
+    script, span, reached, by, workspace = job
+    Guard(workspace, owns_itself=True).start()
     try:
         if span:
             _run_steps(script, span, Path(reached), by)

@@ -4,13 +4,13 @@ import importlib.util
 import os
 import runpy
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
 
+from kerbitat.capture.failures import describe_failure, failure
 from kerbitat.errors import CaptureError, InputError
 
 _GIVE_A_FILE = "Give the path of a Python file, or -m MODULE."
@@ -76,22 +76,4 @@ def run_script(script: Script) -> None:
     except CaptureError:
         raise
     except Exception as error:
-        raise CaptureError(f"{script.name} failed{describe_failure(error)}. Fix that and run it again.") from error
-
-
-def describe_failure(error: BaseException) -> str:
-    """` at train.py:12 with ValueError: ...`: the last line of the user's own code that the error passed."""
-    libraries = (os.path.dirname(os.__file__), str(Path(__file__).parents[1]), "<")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and "-packages" not in frame.filename
-    ]
-    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{place} with {type(error).__name__}: {_gist(error)}"
-
-
-def _gist(error: BaseException) -> str:
-    """Without the lines of general advice that PyTorch adds to each CUDA error."""
-    text = str(error).strip()
-    return (text.partition("\n")[0] if text.startswith("CUDA error") else text).rstrip(".")
+        raise failure(f"{script.name} failed{describe_failure(error)}. Fix that and run it again.", error) from error

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kerbitat.capture.script import StopScript
 
-StepBy = Literal["auto", "optimizer", "module"]
+StepBy = Literal["auto", "optimizer", "module", "script"]
 
 # A member is given up on once another has acted this often without it. A WGAN's critic steps 5 to 10 times a round.
 PATIENCE = 12

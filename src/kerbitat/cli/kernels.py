@@ -5,12 +5,30 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kerbitat.cli.options import Arguments, By, Csv, Device, Html, Json, Module, SourceGpu, Split, Step, flag, step_of
+from kerbitat.cli.options import (
+    Arguments,
+    By,
+    Csv,
+    Device,
+    Html,
+    Json,
+    Module,
+    NoGuard,
+    SourceGpu,
+    Split,
+    Step,
+    Traceback,
+    Writable,
+    flag,
+    step_of,
+)
 from kerbitat.cli.output import check_outputs, deliver, html_report, note, stdout_to_stderr
 from kerbitat.cli.recordings import open_recording
+from kerbitat.cli.scripts import protection_of, tracebacks_shown
 from kerbitat.errors import InputError
 
 if TYPE_CHECKING:
+    from kerbitat.capture.guard import Protection
     from kerbitat.capture.script import Script
     from kerbitat.record import Profile
     from kerbitat.record.selection import Selection
@@ -40,6 +58,9 @@ def command(
     counters: Annotated[
         bool, flag("A script", "--counters", None, "Run it under Nsight Compute, for hardware counters.")
     ] = False,
+    no_guard: NoGuard = False,
+    writable: Writable = None,
+    traceback: Traceback = False,
     top: Annotated[int, flag("Output", "--top", "N", "How many kernels to list.", min=1)] = 20,
     output: Annotated[Path | None, flag("Output", "-o --output", "PATH", "Also save the recording.")] = None,
     as_json: Json = False,
@@ -63,9 +84,12 @@ def command(
         _refuse(
             {"--step": step, "--split": split, "--gpu": gpu}, "a recorded file; choose a script's steps with --window"
         )
-        profile = _record(Script(source, tuple(arguments or ()), module), selection, window, by, counters)
+        script, protection = Script(source, tuple(arguments or ()), module), protection_of(no_guard, writable)
+        with tracebacks_shown(traceback):
+            profile = _record(script, protection, selection, window, by, counters)
     else:
         wrong = {"--counters": counters or None, "--window": window, "--by": by, "A second argument": arguments or None}
+        wrong |= {"--no-guard": no_guard or None, "--writable": bool(writable) or None, "--traceback": traceback or None}
         _refuse(wrong, f"a script (.py, or -m), and {source} is taken as a recording; choose its step with --step")
         profile = open_recording(source, gpu, split)
     if output:
@@ -88,11 +112,13 @@ def _refuse(given: dict[str, Any], meant_for: str) -> None:
             raise InputError(f"{name} is for {meant_for}.")
 
 
-def _record(script: "Script", selection: "Selection", steps: str | None, by: Any, counters: bool) -> "Profile":
-    from kerbitat.capture.live import profile_script
+def _record(
+    script: "Script", protection: "Protection", selection: "Selection", steps: str | None, by: Any, counters: bool
+) -> "Profile":
+    from kerbitat.capture.apart import profile_apart
     from kerbitat.measure.kernels.counters import collect_counters
 
     if counters:
-        return collect_counters(script, selection, steps, by or "auto", say=note)
+        return collect_counters(script, selection, steps, by or "auto", note, protection)
     with stdout_to_stderr():
-        return profile_script(script, steps=steps, by=by or "auto", say=note)
+        return profile_apart(script, protection, note, steps=steps, by=by or "auto")

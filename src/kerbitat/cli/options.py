@@ -22,8 +22,8 @@ def flag(panel: str | None, names: str, metavar: str | None, text: str, **more: 
 
 
 def _step_end(text: str) -> str:
-    if text not in ("optimizer", "module", "auto"):
-        raise typer.BadParameter(f"{text!r} is not optimizer, module or auto.")
+    if text not in ("optimizer", "module", "script", "auto"):
+        raise typer.BadParameter(f"{text!r} is not optimizer, module, script or auto.")
     return text
 
 
@@ -39,10 +39,16 @@ By = Annotated[
         "A script",
         "--by",
         "WHAT",
-        "What ends a step: optimizer, module (a call of the model) or auto.",
+        "What ends a step: optimizer, module (a call of the model), script (its end) or auto.",
         parser=_step_end,
     ),
 ]
+
+NoGuard = Annotated[bool, flag("A script", "--no-guard", None, "Let it really change files and publish its run.")]
+Writable = Annotated[
+    list[Path] | None, flag("A script", "--writable", "PATH", "Let it really change this folder. Repeat it for more.")
+]
+Traceback = Annotated[bool, flag("A script", "--traceback", None, "If it fails, show every frame, kerbitat's too.")]
 
 _RECORDING = "A recording"
 SourceGpu = Annotated[str | None, flag(_RECORDING, "--gpu", "GPU", "The GPU that made it, if it does not say.")]

@@ -13,10 +13,13 @@ from kerbitat.cli.options import (
     Html,
     Json,
     Module,
+    NoGuard,
     Prices,
     SourceGpu,
     Split,
     Step,
+    Traceback,
+    Writable,
     amount,
     flag,
     hours,
@@ -24,6 +27,7 @@ from kerbitat.cli.options import (
     step_of,
 )
 from kerbitat.cli.output import check_outputs, deliver, html_report, note, progress, write
+from kerbitat.cli.scripts import protection_of, tracebacks_shown
 from kerbitat.errors import InputError
 
 _TOP = 10
@@ -49,6 +53,12 @@ def command(
     module: Module = False,
     dry: Annotated[bool, flag("A script", "--dry", None, "Do not use this machine's GPU, if it has one.")] = False,
     by: By = None,
+    watch: Annotated[
+        str | None, flag("A script", "--watch", "N|all", "Steps for a dry run to watch. Default: until they repeat.")
+    ] = None,
+    no_guard: NoGuard = False,
+    writable: Writable = None,
+    traceback: Traceback = False,
     gpu: SourceGpu = None,
     step: Step = None,
     device: Device = None,
@@ -115,7 +125,10 @@ def command(
     prices = read_prices(price or ())
     kind = sources.kind_of(source, module)
     given: dict[str, dict[str, object]] = {
-        "script": {"dry": dry, "by": by, "arguments": arguments or None},
+        "script": {
+            "dry": dry, "by": by, "watch": watch, "no_guard": no_guard, "writable": writable or None,
+            "arguments": arguments or None,
+        },
         "recording": {"gpu": gpu, "step": step, "device": device, "split": split},
         "model": {
             "train": train, "sequence": sequence, "new_tokens": new_tokens, "image_size": image_size,
@@ -134,9 +147,12 @@ def command(
 
     if kind == "model":
         sources.refuse({"recorded_batch": recorded_batch}, "a recording or a script; a model takes --batch")
-        profile, decode = sources.from_model(source, given["model"] | resized)
+        with tracebacks_shown(traceback):
+            profile, decode = sources.from_model(source, given["model"] | resized)
     elif kind == "script":
-        profile, decode = sources.from_script(Script(source, tuple(arguments or ()), module), dry, by), None
+        script, protection = Script(source, tuple(arguments or ()), module), protection_of(no_guard, writable)
+        with tracebacks_shown(traceback):
+            profile, decode = sources.from_script(script, protection, dry, by, step_of(watch)), None
     else:
         profile, decode = sources.from_recording(source, gpu, split), None
     if output and decode:

@@ -1,20 +1,19 @@
 """`kerbitat profile`."""
 
-import os
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kerbitat.cli.options import Arguments, By, Json, Module, flag
+from kerbitat.cli.options import Arguments, By, Json, Module, NoGuard, Traceback, Writable, flag
 from kerbitat.cli.output import check_outputs, deliver, note, stdout_to_stderr
+from kerbitat.cli.scripts import protection_of, tracebacks_shown
 from kerbitat.errors import CaptureError
 
 if TYPE_CHECKING:
     from kerbitat.capture.script import Script
-    from kerbitat.capture.script_steps import StepBy
     from kerbitat.record import Profile
 
 
@@ -27,6 +26,9 @@ def command(
     module: Module = False,
     by: By = None,
     keep_running: Annotated[bool, flag("A script", "--keep-running", None, "Let it run on to its end.")] = False,
+    no_guard: NoGuard = False,
+    writable: Writable = None,
+    traceback: Traceback = False,
     window: Annotated[
         str | None, flag(_WHAT, "--window", "A-B|all", "These steps, counted from 1, in place of a typical one.")
     ] = None,
@@ -50,7 +52,7 @@ def command(
     kerbitat profile train.py --window 200-205 --events kernels --keep-running
     torchrun --nproc-per-node 8 -m kerbitat profile train.py
     """
-    from kerbitat.capture.live import profile_script
+    from kerbitat.capture.apart import profile_apart
     from kerbitat.capture.script import Script
     from kerbitat.record.selection import select
     from kerbitat.report.profile import blocks, summary
@@ -59,24 +61,18 @@ def command(
     target.check()
     path = _path(target, output)
     check_outputs([path], [script])
-    absolute = os.path.abspath(os.path.expanduser(path))  # the script may change the working folder
 
     def save(profile: "Profile") -> None:
         if selection.drops_kernels and "kernels" in selection.events and not profile.kernels:
             raise CaptureError(profile.warnings[-1])
-        profile.save(absolute)
+        profile.save(path)
         note(f"Wrote {path}")
 
-    with nullcontext() if keep_running and not as_json else stdout_to_stderr():  # a job keeps its log
-        profile = profile_script(
-            target,
-            selection,
-            steps=window,
-            by=cast("StepBy", by or "auto"),
-            keep_running=keep_running,
-            on_profile=save,
-            say=note,
-        )
+    protection = protection_of(no_guard, writable)
+    options = {"selection": selection, "steps": window, "by": by or "auto", "keep_running": keep_running}
+    log = nullcontext() if keep_running and not as_json else stdout_to_stderr()  # a job keeps its log
+    with log, tracebacks_shown(traceback):
+        profile = profile_apart(target, protection, note, save, **options)
     next_command = "kernels" if selection.drops_kernels else "predict"
     told = summary(profile, str(path))
     deliver(told, blocks(told, f"kerbitat {next_command} {shlex.quote(str(path))}"), as_json=as_json)

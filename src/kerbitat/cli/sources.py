@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from kerbitat.capture.guard import Protection
 from kerbitat.capture.script import Script
 from kerbitat.cli.output import note, progress, stdout_to_stderr
 from kerbitat.cli.recordings import open_recording as from_recording
@@ -65,15 +65,10 @@ def from_model(source: str, options: Mapping[str, object]) -> tuple[Profile, Pro
     return (profiles["prefill"], profiles["decode"]) if "decode" in profiles else (profiles["step"], None)
 
 
-def from_script(script: Script, dry: bool, by: Any) -> Profile:
-    from kerbitat.capture.dry import dry_run_script
-    from kerbitat.capture.live import profile_script, why_no_gpu
+def from_script(script: Script, protection: Protection, dry: bool, by: str | None, watch: int | str | None) -> Profile:
+    from kerbitat.capture.apart import record_apart
 
-    script.check()
-    how = _stated({"by": by})
+    if watch not in (None, "all") and not (isinstance(watch, int) and watch > 0):
+        raise InputError(f"--watch takes a number of steps, or all, and not {watch!r}.")
     with stdout_to_stderr():
-        if not dry and (reason := why_no_gpu()) is None:
-            return profile_script(script, say=note, **how)
-        if find_spec("torch"):  # or else the dry run refuses
-            note(f"Dry-running {script.name}" + ("." if dry else f", because {reason}."))
-        return dry_run_script(script, **how)
+        return record_apart(script, protection, note, must_be_dry=dry, by=by or "auto", watch=watch)

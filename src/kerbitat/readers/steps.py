@@ -33,6 +33,7 @@ def split_steps(profile: Profile, steps: int | str) -> None:
         raise InputError(f'steps= takes a whole number, "optimizer" or the name of a region, not {steps!r}.')
     profile.steps = _chosen_steps(profile, steps)
     profile.step_ms = profile.host_ms = None  # they were measured for other steps
+    profile.loading, profile.loader_wait_ms = [], 0.0
     profile.warnings = [warning for warning in profile.warnings if not warning.startswith(_NO_MARKS)]
 
 

@@ -23,7 +23,7 @@ _TIMED: Bounds = {"start_us": _TIME, "duration_us": _TIME}
 
 def first_fault(profile: Profile) -> str | None:
     """What is impossible in `profile`, if anything."""
-    return next(chain(_value_faults(profile), _structure_faults(profile)), None)
+    return next(chain(_value_faults(profile), _structure_faults(profile), _run_faults(profile)), None)
 
 
 def first_impossible_value(profile: Profile) -> str | None:
@@ -84,6 +84,24 @@ def _structure_faults(profile: Profile) -> Iterator[str]:
     for call in profile.calls:
         if not all(_is_possible(tensor) for held in (*call.tensors, call.outputs) for tensor in held):
             yield f"{call.name[:80]} has an impossible tensor"
+
+
+def _run_faults(profile: Profile) -> Iterator[str]:
+    milliseconds = (0, MAX_TIME_US / 1e3)
+    yield from _out_of_bounds("the step", [profile], {"weight": (1e-12, MAX_COUNT)})
+    yield from _out_of_bounds(
+        "a loader", profile.loading, {"batch_ms": milliseconds, "batches": _COUNT, "workers": _COUNT}
+    )
+    yield from _out_of_bounds("the script", [profile.watched] if profile.watched else [], {"steps": _COUNT})
+    yield from _out_of_bounds("a stretch", profile.stretches, {"every_steps": _COUNT})
+    if not 0 <= profile.loader_wait_ms < (profile.step_ms or 1e-9):
+        yield "the wait for the loaders is longer than the step"
+    inner = [stretch.profile for stretch in profile.stretches]
+    yield from _out_of_bounds("a stretch", [profile, *inner], {"weight": _COUNT, "count": _COUNT})
+    for part in inner:
+        if part.stretches or part.kernels or not part.origin == profile.origin == "dry":
+            yield "a stretch is not a plain part of a dry run"
+        yield from chain(_value_faults(part), _structure_faults(part))
 
 
 def _is_possible(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from kerbitat.record.checks import first_fault
 from kerbitat.record.profile import Profile
 
 FORMAT = "kerbitat-profile"
-VERSION = 1
+VERSION = 2  # Version 1 lacks what a whole script and its loaders add, and is read as it is.
 MAX_BYTES = 2 << 30  # unpacked; the profile of a trace of about 20 GB
 _LARGE_BYTES = 4 << 20
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

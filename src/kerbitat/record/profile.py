@@ -9,6 +9,31 @@ from kerbitat.record.calls import Call
 from kerbitat.record.events import Allocation, Device, HostCall, Kernel, Op, Region, Settings
 
 Origin = Literal["live", "dry", "kineto", "nsys", "ncu"]
+StretchKind = Literal["step", "setup", "warm_up", "short_batch", "validation", "after_loop"]
+
+
+class Loading(Struct, array_like=True):
+    """One data loader that feeds the step."""
+
+    batch_ms: float  # what one worker, or else the loop itself, takes to make a batch
+    batches: float  # in a step
+    workers: int
+
+
+class Watched(Struct, array_like=True):
+    """How much of a script a dry run has seen."""
+
+    steps: int
+    has_ended: bool
+    was_hurried: bool = False  # Its epochs were then ended early, to reach what follows them.
+
+
+class Stretch(Struct, kw_only=True, omit_defaults=True):
+    """A part of a script's run other than its usual step. Those of the kind "step" count towards the mean step."""
+
+    kind: StretchKind
+    profile: "Profile"
+    every_steps: float | None = None  # how often a validation or a short batch comes
 
 
 class Profile(Struct, kw_only=True, omit_defaults=True, dict=True, weakref=True):
@@ -36,6 +61,14 @@ class Profile(Struct, kw_only=True, omit_defaults=True, dict=True, weakref=True)
     python_events: int = 0  # Python calls recorded (with_stack=True), each of which slowed the host
     rank: int | None = None
     world_size: int = 1
+    weight: float = (
+        1.0  # how often this runs in the mean step; for a stretch of another kind, in one occurrence of that
+    )
+    count: float = 1.0  # and in all that was watched
+    stretches: list[Stretch] = []
+    watched: Watched | None = None
+    loading: list[Loading] = []
+    loader_wait_ms: float = 0.0  # the part of step_ms that only the loaders are the cause of
     warnings: list[str] = []
 
     @property

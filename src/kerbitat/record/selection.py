@@ -85,7 +85,8 @@ def narrow(profile: Profile, selection: Selection) -> Profile:
         count = sum(kernel.kind == "kernel" for kernel in kept)
         held = f"{count:,} of the {profile.kernel_count:,} kernels that ran" if count else "no kernels"
         warning = f"This profile holds {held}, so a prediction from it is not one of the whole step."
-    return structs.replace(profile, kernels=kept, step_ms=None, host_ms=None, warnings=[*profile.warnings, warning])
+    untimed: dict[str, object] = {"step_ms": None, "host_ms": None, "loading": [], "loader_wait_ms": 0.0}
+    return structs.replace(profile, kernels=kept, warnings=[*profile.warnings, warning], **untimed)
 
 
 def _chosen(profile: Profile, selection: Selection) -> tuple[list[Kernel], str | None]:

@@ -5,6 +5,8 @@ from kerbitat.report.forecast import Forecast
 from kerbitat.report.text import listed
 from kerbitat.simulate.results import Choice, Offer, Prediction
 
+_LIMITS = {"host": "the host", "data": "the data loader"}  # the bounds that no GPU lifts
+
 
 def subject(forecast: Forecast) -> str:
     first = forecast.predictions[0]
@@ -45,7 +47,8 @@ def explanation(prediction: Prediction) -> list[str]:
     if prediction.fits is not False or not prediction.peak_memory_bytes:
         return prediction.explanation
     need, capacity = units.size(prediction.peak_memory_bytes), units.size(prediction.capacity_bytes)
-    said = f"It does not fit: the step needs {need} and some headroom, and the GPU has {capacity}."
+    needy = "step" if prediction.peak_in == "step" else "script"
+    said = f"It does not fit: the {needy} needs {need} and some headroom, and the GPU has {capacity}."
     by_kind = prediction.memory_bytes_by_kind
     state = sum(by_kind.get(kind, 0) for kind in ("weights", "gradients", "optimizer"))
     trains = bool(by_kind.get("gradients") or by_kind.get("optimizer"))
@@ -70,10 +73,11 @@ def answer(forecast: Forecast) -> str:
     pace = f"{units.ms(best.step_ms)} a {'token' if forecast.decode else 'step'}"
     if len(fitting) == 1:
         said = f"The {best.gpu} takes {pace}." if len(rows) == 1 else f"Only the {best.gpu} fits. It takes {pace}."
-        return said + (" The host holds it back, so a faster GPU won't help." if best.bound == "host" else "")
+        limit = _LIMITS.get(best.bound)
+        return said + (f" {limit.capitalize()} holds it back, so a faster GPU won't help." if limit else "")
     pick = choice.cheapest_in_deadline or choice.cheapest
-    if best.bound == "host":
-        fastest = f"A faster GPU won't help: the host allows no better than {pace}."
+    if best.bound in _LIMITS:
+        fastest = f"A faster GPU won't help: {_LIMITS[best.bound]} allows no better than {pace}."
     else:
         tied = choice.fastest and choice.fastest.tied_with
         fastest = f"The {best.gpu} is {'among the ' if tied else ''}fastest, at {pace}."
@@ -81,7 +85,7 @@ def answer(forecast: Forecast) -> str:
         return f"{fastest} No GPU meets the deadline."
     if pick is None:
         return fastest
-    if pick.gpu == best.gpu and best.bound != "host":
+    if pick.gpu == best.gpu and best.bound not in _LIMITS:
         cheapest = "It is also among the cheapest" if pick.tied_with else "It also costs least"
     else:
         cheapest = f"The {pick.gpu} {'is among the cheapest' if pick.tied_with else 'costs least'}"

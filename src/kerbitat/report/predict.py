@@ -7,6 +7,7 @@ from typing import Any
 from kerbitat.report import answer, units
 from kerbitat.report.blocks import Block, Column, Facts, Heading, Notes, Table, Warnings
 from kerbitat.report.forecast import Forecast, Row
+from kerbitat.simulate.loading import is_starved
 from kerbitat.simulate.results import Breakdown, Part, Prediction
 
 Show = Callable[[Any], str]
@@ -58,6 +59,7 @@ def steps_table(forecast: Forecast) -> Table:
         *(_decode_columns() if decodes else [_range("prediction")]),
         _column("prediction", "speedup", "Speed-up", units.times, drop=2),
         _column("repeated", "bound", "Bound", drop=1),
+        *([_workers_column()] if any(is_starved(one.loading) for one in forecast.predictions) else []),
         _column("fullest", "peak_memory_bytes", "Memory", units.size, drop=4),
         _column("prediction", "capacity_bytes"),
         Column("fits", "Fits"),
@@ -90,6 +92,13 @@ def _range(part: str) -> Column:
         return getattr(row, part).low_ms, getattr(row, part).high_ms
 
     return Column("range", "90% range", lambda pair: units.ms_range(*pair), ends, in_csv=False)
+
+
+def _workers_column() -> Column:
+    def needed(row: Row) -> int | None:
+        return row.prediction.loading.workers_needed if row.prediction.loading else None
+
+    return Column("workers_needed", "Workers", units.count, needed)
 
 
 def _decode_columns() -> list[Column]:

@@ -55,7 +55,7 @@ def _baseline(profile: Profile, step: int | str | None, device: int | None) -> B
     schedule, factor = replay.schedule(constants), replay.unprofiled_share(constants, source_gpu(profile).sms)
     recorded_us = replay.step.duration_us
     steps = max(1, len(profile.steps)) if step == "all" else 1
-    measured_us = profile.step_ms * 1e3 * steps if profile.step_ms else None
+    measured_us = (profile.step_ms - profile.loader_wait_ms) * 1e3 * steps if profile.step_ms else None
     if measured_us:
         returned_us = profile.host_ms * 1e3 if profile.host_ms and steps == 1 else None
         host, kernels = _scales(schedule, recorded_us * factor + schedule.gap_us, measured_us, returned_us)

@@ -1,9 +1,10 @@
 """Where one GPU's predicted time goes: by module, op, family and phase, and along the timeline."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
+from msgspec import structs
 
 from kerbitat.cost import work_of
 from kerbitat.cost.costs import BASES, FAMILIES
@@ -47,6 +48,32 @@ def breakdown_of(priced: PricedStep, index: int) -> Breakdown:
         peak_tensor_tflops=_tensor_peak(priced, index),
         bandwidth_gb_s=gpu.bandwidth_gb_s,
     )
+
+
+def mean_breakdown(terms: list[tuple[float, Breakdown]]) -> Breakdown:
+    """That of the mean step, from each kind of step's and how often it runs. Only a dry run has several."""
+    if len(terms) == 1 and terms[0][0] == 1:
+        return terms[0][1]
+    lists = {
+        name: _mean_parts([(weight, part) for weight, one in terms for part in getattr(one, name)])
+        for name in ("modules", "ops", "families", "phases")
+    }
+    return structs.replace(terms[0][1], **lists)
+
+
+def _mean_parts(terms: list[tuple[float, Part]]) -> list[Part]:
+    by_name = defaultdict(list)
+    for weight, part in terms:
+        by_name[part.name].append((weight, part))
+    whole_ms = sum(weight * part.time_ms for weight, part in terms)
+    parts = []
+    for alike in by_name.values():
+        _, heaviest = max(alike, key=lambda term: term[0] * term[1].time_ms)
+        amounts = ("time_ms", "flops", "moved_bytes", "launches")
+        sums = {amount: sum(weight * getattr(part, amount) for weight, part in alike) for amount in amounts}
+        sums["launches"] = max(1, round(sums["launches"]))
+        parts.append(structs.replace(heaviest, share=sums["time_ms"] / whole_ms, **sums))
+    return sorted(parts, key=lambda part: -part.time_ms)
 
 
 def _pooled(modules: list[str]) -> list[str]:

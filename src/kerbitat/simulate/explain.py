@@ -1,8 +1,17 @@
 """What limits a step, and what would help, in plain words."""
 
-from kerbitat.simulate.results import Prediction
+from kerbitat.record import Watched
+from kerbitat.simulate.results import Prediction, StretchTime
 
 _NOTABLE = 0.15  # of the step
+_NOTABLE_SETUP_MS = 10_000.0
+_STRETCHES = {
+    "setup": "set-up",
+    "warm_up": "the first steps",
+    "short_batch": "a short last batch",
+    "validation": "validation",
+    "after_loop": "what follows the loop",
+}
 
 
 def _share(part: float) -> str:
@@ -61,3 +70,25 @@ def explanation(p: Prediction, launches: int, idle_ms: float, host_weight: float
             "shorten. Faster links or a larger batch on each GPU would."
         )
     return lines
+
+
+def explain_run(p: Prediction, watched: Watched | None, kinds_of_step: int) -> list[str]:
+    """What a dry run saw of a script beside its step."""
+    lines = []
+    if watched and kinds_of_step > 1:
+        lines.append(f"The steps differ, so this is their mean. {watched.steps:,} were watched.")
+    least_ms = {"setup": max(p.step_ms, _NOTABLE_SETUP_MS), "after_loop": p.step_ms}
+    notable = [one for one in p.stretches if one.time_ms > least_ms.get(one.kind, 0.0)]
+    if notable:
+        lines.append(f"Not in the step, nor in the totals: {'; '.join(map(_stretch, notable))}.")
+    if p.peak_in != "step":
+        lines.append(f"The peak of memory comes in {_STRETCHES[p.peak_in]}, not in the step.")
+    if p.script_ms is not None and watched:
+        steps = f", with its {watched.steps:,} steps," if watched.steps > 1 else ""
+        lines.append(f"The whole script{steps} keeps the GPU for {duration(p.script_ms)}.")
+    return lines
+
+
+def _stretch(one: StretchTime) -> str:
+    often = "" if one.every_steps is None else f" every {one.every_steps:,.0f} steps".replace(" 1 steps", " step")
+    return f"{_STRETCHES[one.kind]}, {duration(one.time_ms)}{often}"

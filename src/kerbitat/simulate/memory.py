@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 from weakref import finalize
 
+import numpy as np
 from msgspec import Struct
 
 from kerbitat.gpus.spec import Gpu
 from kerbitat.record import DTYPE_BYTES, Profile
 from kerbitat.simulate.allocator import MIB, Allocator, Block
+from kerbitat.simulate.steps import ints
 from kerbitat.simulate.workspaces import blas_workspaces, kept_for_backward, scratch_bytes
 
 _PRECISION_BYTES = {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2}
@@ -60,6 +62,15 @@ def peak_memory(profile: Profile, gpu: Gpu, batch_scale: float = 1.0, precision:
             return None
         peak = round(profile.resident_bytes + (peak - profile.resident_bytes) * scale)
     return _use(peak, {}, peak * (1 + _USUAL_RESERVE), gpu)
+
+
+def storage_peak_bytes(profile: Profile) -> float:
+    """The peak of a dry run's storages alone, with no workspaces and no allocator."""
+    moments = len(profile.ops) + 2
+    first, last, nbytes = (ints(profile.allocations, field) for field in ("first_op", "last_op", "nbytes"))
+    born = np.bincount(first + 1, nbytes, moments)
+    freed = np.bincount(last[last >= 0] + 2, nbytes[last >= 0], moments)
+    return float(np.cumsum(born - freed).max())
 
 
 def _recorded_narrowing(profile: Profile, precision: str | None) -> float:

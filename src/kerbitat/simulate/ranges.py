@@ -19,6 +19,7 @@ class Timing(NamedTuple):
     step_us: Floats
     low_us: Floats
     high_us: Floats
+    return_us: Floats  # when the host has launched all of it
     host_weight: Floats  # 0: only a faster GPU shortens the step; 1: only a faster host does
     end_us: Floats
 
@@ -45,4 +46,5 @@ def _time(priced: PricedStep, columns: slice) -> Timing:
     along = host * np.cos(_DIRECTIONS), device * np.sin(_DIRECTIONS)
     low, high = step_at(-along[0], -along[1]).min(axis=0), step_at(*along).max(axis=0)
     weight = (slow - fast) / (scales[2] - scales[1]) / middle
-    return Timing(middle, low, high, weight, outcome.end_us[:, : len(middle)].copy())
+    return_us = np.minimum(outcome.return_us[: len(middle)] * priced.correction, middle)
+    return Timing(middle, low, high, return_us, weight, outcome.end_us[:, : len(middle)].copy())

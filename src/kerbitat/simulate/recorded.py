@@ -16,6 +16,7 @@ from kerbitat.simulate.steps import IDLE_US, Step, floats, ints, lane_of
 from kerbitat.simulate.streams import dependencies, stream_members
 
 _SYNCS = ("device_sync", "stream_sync", "event_sync")
+_LOADER_REGION = "enumerate(DataLoader)#"  # PyTorch's own name for it
 _CALL_US = 6.0  # what a call that waits, or launches a graph, costs by itself
 _BLOCKED_US = 50.0  # a launch that lasts longer with a full queue was waiting for room
 _STAGED_BYTES = 65536  # up to this size, a copy from pageable memory is buffered and returns at once
@@ -167,8 +168,19 @@ def _host_calls(
             blocked[index] = True
             waits.append((item + 1, float(end[index]), [item]))
     waits.sort(key=lambda wait: wait[:2])
-    waiting = Spans(np.minimum(start + own_us, end)[blocked], end[blocked])
+    loading_start, loading_end = _loading_spans(profile, step)
+    waiting_start = np.append(np.minimum(start + own_us, end)[blocked], loading_start)
+    waiting = Spans(waiting_start, np.append(end[blocked], loading_end))
     return HostCalls(start, end, driving, launches & ~is_graph, threads, waiting), waits
+
+
+def _loading_spans(profile: Profile, step: Step) -> tuple[Floats, Floats]:
+    """When the host waited for a batch, if the loaders were timed apart: `loading` adds that back for each GPU."""
+    is_apart = profile.loader_wait_ms > 0 or any(not loader.workers for loader in profile.loading)
+    regions = [region for region in profile.regions if is_apart and region.name.startswith(_LOADER_REGION)]
+    start_us = floats(regions, "start_us")
+    end_us = start_us + floats(regions, "duration_us")
+    return np.clip(start_us, step.begin_us, step.end_us), np.clip(end_us, step.begin_us, step.end_us)
 
 
 def _unseen_host(step: Step) -> tuple[HostCalls, list[tuple[int, float, list[int]]]]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from kerbitat.display import repr_html
 from kerbitat.errors import InputError
 
-Bound = Literal["compute", "memory", "host", "transfer", "communication"]
+Bound = Literal["compute", "memory", "host", "transfer", "communication", "data"]
 
 
 class Part(Struct, kw_only=True):
@@ -59,6 +59,25 @@ class Timeline(Struct, kw_only=True):
     spans: list[Span]
 
 
+class StretchTime(Struct, kw_only=True):
+    """A part of a script's run that is not in its step."""
+
+    kind: str  # "setup", "short_batch", "validation" or "after_loop"
+    time_ms: float  # each time that it runs
+    every_steps: float | None  # how often that is; None: once, or not known
+    peak_memory_bytes: int | None  # None where it is below the step's
+
+
+class DataLoading(Struct, kw_only=True):
+    """The slowest data loader that feeds the step."""
+
+    batch_ms: float  # what one worker takes to make a batch, on the machine that timed it
+    workers: int
+    workers_needed: int  # to keep this GPU fed
+    wait_ms: float  # what the loaders add to the step
+    fed_step_ms: float  # the step if they kept up
+
+
 class Details(Protocol):
     """What is too costly to work out for every GPU unasked."""
 
@@ -71,7 +90,7 @@ class Prediction(Struct, kw_only=True, dict=True):
     """One step on one kind of GPU. None means that the recording does not tell."""
 
     gpu: str
-    step_ms: float  # wall time with no profiler attached
+    step_ms: float  # wall time with no profiler attached; where a script's steps differ, their mean
     low_ms: float  # low_ms..high_ms holds the truth nine times in ten
     high_ms: float
     gpu_busy_ms: float
@@ -84,7 +103,8 @@ class Prediction(Struct, kw_only=True, dict=True):
     gpus: int = 1
     batch: int | None = None  # samples in a step, over all GPUs
     tokens: int | None = None  # likewise
-    peak_memory_bytes: int | None = None  # on each GPU
+    peak_memory_bytes: int | None = None  # on each GPU, over all that ran
+    peak_in: str = "step"  # or "warm_up", or the kind of a stretch
     memory_bytes_by_kind: dict[str, int] = {}
     capacity_bytes: int = 0
     fits: bool | None = None
@@ -92,6 +112,9 @@ class Prediction(Struct, kw_only=True, dict=True):
     flops: float = 0.0  # on each GPU, of the ops whose shapes are known
     moved_bytes: float = 0.0
     share_by_basis: dict[str, float] = {}  # of device time: "measured", "modelled" and "fallback", 0 to 1
+    stretches: list[StretchTime] = []
+    script_ms: float | None = None  # all of a script's GPU work, if a dry run saw it to its end
+    loading: DataLoading | None = None
     explanation: list[str] = []  # in plain words: what was taken as a step, what limits it, what would help
     warnings: list[str] = []
 

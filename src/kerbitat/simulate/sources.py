@@ -36,7 +36,7 @@ def price_step(profile: Profile, gpus: list[Gpu], scenario: Scenario, change: Ch
     if profile.kernels:
         return _recorded(profile, gpus, scenario, change)
     if profile.step_ms:
-        return _timed(profile, profile.step_ms * 1e3, gpus, change)
+        return _timed(profile, (profile.step_ms - profile.loader_wait_ms) * 1e3, gpus, change)
     raise InputError(
         "The profile holds no GPU work, so there is nothing to predict. Record the step with `kerbitat profile`, or "
         "give torch.profiler activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]."

@@ -22,6 +22,10 @@ _SWITCHES = {
 }
 
 
+def allowed_backends() -> tuple[str, ...]:
+    return tuple(name for name, is_on in _SWITCHES.items() if is_on())
+
+
 def _result_like(tensor: Tensor, width: int) -> Tensor:
     """The half-precision kernels keep their input's order of dimensions; the other puts positions before heads."""
     order = sorted(range(3), key=lambda dim: -tensor.stride(dim)) if tensor.dtype.itemsize == 2 else [0, 2, 1]
@@ -59,7 +63,7 @@ class _Attention(torch.autograd.Function):
 
 def attend(run: Dispatcher, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Any:
     learned_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
-    allowed = tuple(name for name, on in _SWITCHES.items() if on() and not (learned_mask and name == "cudnn"))
+    allowed = tuple(name for name in allowed_backends() if not (learned_mask and name == "cudnn"))
     inputs = (query, key, value)
     fusable = all(t.dim() == 4 and t.numel() and t.dtype is query.dtype and len(t) == len(query) for t in inputs)
     if not fusable or allowed == ("math",) or run.ledger.place(query) is not Place.GPU:

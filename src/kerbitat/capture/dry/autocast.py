@@ -1,15 +1,16 @@
 """CUDA's autocast, for meta tensors. The lists of ops are those of PyTorch's documentation of `torch.amp`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.operators import map_tensors, schema_of, tensors_in
-from kerbitat.capture.dry.patches import Patches
-from kerbitat.capture.dry.storages import Ledger, Place
+from kerbitat.capture.dry.storages import Block, Ledger, Place
+from kerbitat.capture.patches import Patches
 
 _LOWER = """
     _convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
@@ -33,10 +34,30 @@ _FLOAT32_RESULT = """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 
 
+@dataclass(eq=False)
+class CachedCast:
+    """Autocast casts a weight once, and keeps the copy until its region ends."""
+
+    weight: int  # its id
+    block: Block | None
+    uses: int = 0
+    is_cleared: bool = False
+
+
 class Autocast:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.cached: dict[int, CachedCast] = {}
+        self._pretended: dict[int, tuple[object, Callable[[], NoReturn]]] = {}
+
+    def pretend_cached(self, weight: int, storage: object, on_use: Callable[[], NoReturn]) -> None:
+        """Hold the memory of a copy that a replayed pass would have made. There is no such tensor to use again."""
+        self._pretended[weight] = storage, on_use
+
+    def count_cached(self, weights: Iterable[int]) -> int:
+        held = self.cached.keys() | self._pretended.keys()
+        return len(held.intersection(weights)) if held else 0
 
     def install(self, patches: Patches, library: Any) -> None:
         policies = {_LOWER: self._lower, _FLOAT32: self._float32, _FLOAT32_RESULT: self._result, _WIDEST: self._widest}
@@ -47,7 +68,10 @@ class Autocast:
         patches.wrap(torch, "clear_autocast_cache", self._clear)
 
     def _clear(self, original: Callable[[], None]) -> None:
-        self._casts.clear()
+        for cast in self.cached.values():
+            cast.is_cleared = True
+        for cache in (self._casts, self.cached, self._pretended):
+            cache.clear()
         original()
 
     def _kernel(self, policy: Any, op: private.Operator, *args: Any, **kwargs: Any) -> Any:
@@ -66,9 +90,13 @@ class Autocast:
         caching = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
         if not weight or private.is_view(tensor) or not caching:
             return tensor.to(dtype)
+        if id(tensor) in self._pretended:
+            self._pretended[id(tensor)][1]()
         if id(tensor) not in self._casts:
             with torch.enable_grad():  # A cast made under no_grad may be reused where gradients are wanted.
                 self._casts[id(tensor)] = tensor, tensor.to(dtype)
+            self.cached[id(tensor)] = CachedCast(id(tensor), self._ledger.find(self._casts[id(tensor)][1]))
+        self.cached[id(tensor)].uses += 1
         return self._casts[id(tensor)][1]
 
     def _lower(self, op: private.Operator, args: Any, kwargs: dict[str, Any]) -> Any:

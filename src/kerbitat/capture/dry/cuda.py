@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.operators import map_tensors
-from kerbitat.capture.dry.patches import Patches
 from kerbitat.capture.dry.storages import CPU, CUDA
-from kerbitat.record import Call, Op
+from kerbitat.capture.patches import Patches
+from kerbitat.record import Call
 
 # Code that asks is told of an Ampere card with 80 GB: the oldest that takes every usual fast path.
 _PROPERTIES = SimpleNamespace(
@@ -34,6 +34,7 @@ _ZERO = """
     current_device current_device_index memory_allocated max_memory_allocated memory_reserved max_memory_reserved
     initial_seed utilization
 """
+_GRAPH_EFFORT, _GRAPH_OPS_FOR_ONE = 10, 50  # what a replay costs the dry run, in ops that really run
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
@@ -67,14 +68,20 @@ def _graph_types(run: Dispatcher) -> dict[str, type]:
         pool = reset = instantiate = register_generator_state = _constant(None)
 
         def capture_begin(self, *_: Any, **__: Any) -> None:
-            self.ops: list[Op] = []
-            run.tape.graph = self.ops
+            """The captured ops stay on the tape, since they take their memory then."""
+            self._first_op = len(run.tape.ops)
+            run.tape.is_capturing_graph = True
 
         def capture_end(self) -> None:
-            run.tape.graph = None
+            run.tape.is_capturing_graph = False
+            self._ops = [replace(op, replayed=True) for op in run.tape.ops[self._first_op :]]
+            self._events = run.history.between(self._first_op, len(run.tape.ops))
 
         def replay(self) -> None:
-            run.tape.extend([replace(op, replayed=True) for op in self.ops])
+            shift = len(run.tape.ops) - self._first_op
+            run.tape.extend(self._ops)
+            run.effort += _GRAPH_EFFORT + len(self._ops) // _GRAPH_OPS_FOR_ONE
+            run.history.repeat(self._events, shift)
 
     class Capture:
         def __init__(self, cuda_graph: CUDAGraph, *_: Any, **__: Any) -> None:
@@ -125,7 +132,7 @@ def install_cuda(run: Dispatcher, patches: Patches) -> None:
         return value
 
     def is_capturing(*_: Any) -> bool:
-        return run.tape.graph is not None
+        return run.tape.is_capturing_graph
 
     handle = type("Handle", (_Handle,), {"synchronize": synchronize, "is_capturing": is_capturing})
     memory = (_PROPERTIES.total_memory, _PROPERTIES.total_memory)
@@ -155,6 +162,7 @@ def install_cuda(run: Dispatcher, patches: Patches) -> None:
             patches.set(module, name, types[name])
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.replace(torch.cuda.nvtx, name, _constant(0))
+    patches.wrap(torch.UntypedStorage, "data_ptr", lambda real, storage: real(storage) or run.ledger.address(storage))
     patches.set(torch, "Generator", _generator_type())
     patches.replace(torch.nn.DataParallel, "forward", _on_one_gpu)
     private.keep_cuda_asleep(patches)

@@ -48,6 +48,7 @@ class DeviceMode(TorchFunctionMode):
             Tensor.new_tensor: self._new_tensor,
             Tensor.pin_memory: self._pin,
             Tensor.is_pinned: lambda tensor, *_, **__: dispatcher.ledger.is_pinned(tensor),
+            Tensor.data_ptr: self._data_ptr,
             Tensor.record_stream: lambda *_: None,
             Tensor.data.__set__: self._set_data,
             torch.device: partial(self._naming_device, torch.device),
@@ -99,10 +100,10 @@ class DeviceMode(TorchFunctionMode):
         here = self._place(tensor)
         there = None if device is None else place_named(device)
         if here is not None and (device is None or there is here):
-            return tensor.to(copy=copy, **options)
+            return Tensor.to(tensor, copy=copy, **options)  # A subclass's own `to` has called this one.
         if there in (Place.GPU, Place.META):
-            return self._in(there, tensor.to, device=META, copy=True, **options)
-        return tensor.to(device=device, copy=copy, **options)
+            return self._in(there, Tensor.to, tensor, device=META, copy=True, **options)
+        return Tensor.to(tensor, device=device, copy=copy, **options)
 
     def _cuda(self, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
         return self._to(tensor, CUDA, non_blocking=non_blocking, **options)
@@ -154,6 +155,11 @@ class DeviceMode(TorchFunctionMode):
         if self._place(tensor) is Place.GPU:
             index = tuple(map(converted, index)) if type(index) is tuple else converted(index)
         return function(tensor, index, *value)
+
+    def _data_ptr(self, tensor: Tensor) -> int:
+        if self._place(tensor) in (None, Place.META) or tensor.layout is not torch.strided:
+            return tensor.data_ptr()
+        return self._run.ledger.address(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.itemsize
 
     def _pin(self, tensor: Tensor, device: Any = None) -> Tensor:
         if tensor.is_meta or self._run.ledger.is_pinned(tensor):

@@ -2,11 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from kerbitat.capture.dry import dynamic, private
+from kerbitat.capture.dry.history import History
 from kerbitat.capture.dry.operators import Schema, map_tensors, schema_of, tensors_in, value_of
 from kerbitat.capture.dry.shapes import RULES
 from kerbitat.capture.dry.storages import META, Ledger, Place, dtype_name
@@ -30,6 +33,14 @@ class _Argument(NamedTuple):
     """An output that is the op's input number `position`."""
 
     position: int
+
+
+class Observer(Protocol):
+    """Hears of each op while a pass is being learned for replay."""
+
+    def ran_on_cpu(self, schema: Schema) -> None: ...
+    def ran(self, schema: Schema, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None: ...
+    def read_values(self, tensors: list[torch.Tensor]) -> None: ...
 
 
 class _Thread(threading.local):
@@ -60,7 +71,12 @@ class Dispatcher:
         self.tape = Tape()
         self.ledger = Ledger(lambda: len(self.tape.ops))
         self.values = Values(self.ledger)
+        self.history = History()
         self.thread = _Thread()
+        self.observer: Observer | None = None
+        self.is_in_pass = False
+        self.effort = 0  # the dry run's own work so far, in ops
+        self.gpu_ops = 0  # those of them that have touched a tensor with no data
         self.choices: dict[private.Operator, Callable[..., Any]] = {}
         self.weight_shapes: set[tuple[int, ...]] = set()
         self.active = True
@@ -83,11 +99,13 @@ class Dispatcher:
         for tensor in outputs:
             if tensor.is_meta and tensor.layout is torch.strided and not self.ledger.find(tensor):
                 block = self.ledger.add(tensor, place)
-                block.first_op, block.batched = len(self.tape.ops), batched
+                block.batched = batched
                 # A checkpoint runs its modules again during backward.
                 block.phase = "forward" if self.tape.modules else phase
                 if block.phase == "backward" and tuple(sorted(tensor.shape)) in self.weight_shapes:
                     block.batched = False
+        if phase == "forward" and not self.is_in_pass:
+            self.tag(outputs, reduce(or_, (block.tags for block in read), 0))
         if name in _UNRECORDED or (place is not Place.GPU and all(block.place is not Place.GPU for block in read)):
             return
         tensors = tuple(tuple(map(self.describe, tensors_in([argument]))) for argument in arguments)
@@ -97,6 +115,14 @@ class Dispatcher:
         else:
             for block in read:
                 block.read_eagerly = True
+
+    def tag(self, tensors: list[torch.Tensor], tags: int) -> None:
+        for tensor in tensors if tags else ():
+            if (block := self.ledger.find(tensor)) and block.category != "weights":
+                block.tags |= tags
+
+    def tags_of(self, tensors: list[torch.Tensor]) -> int:
+        return reduce(or_, (block.tags for tensor in tensors if (block := self.ledger.find(tensor))), 0)
 
     def record_triton(self, name: str, arguments: list[Any]) -> None:
         """A Triton kernel writes into tensors that it is given, and does not say which."""
@@ -110,18 +136,29 @@ class Dispatcher:
         if any(tensor.is_cuda for tensor in inputs):
             raise CaptureError("A tensor is already on a real GPU. Create the model and its inputs inside the dry run.")
         hollow = [tensor for tensor in inputs if tensor.is_meta]
+        self.effort += 1
         if not hollow and device != META:
+            if self.observer:
+                self.observer.ran_on_cpu(schema)
             return self._on_cpu(schema, args, kwargs)
+        self.gpu_ops += 1
         place = self._place(schema, hollow, device)
         bound = schema.bind(args, kwargs)
         if place is not Place.META and (special := dynamic.handler(schema, bound, device)):
+            if self.observer:
+                self.observer.read_values(inputs)
             return special(self, schema, args, kwargs, place)
-        out = schema.op(*args, **kwargs) if schema.is_view else self._outputs(schema, args, kwargs, inputs)
+        try:
+            out = schema.op(*args, **kwargs) if schema.is_view else self._outputs(schema, args, kwargs, inputs)
+        except dynamic.SizedByValuesError:
+            out = dynamic.with_guessed_sizes(self, schema, args, kwargs)
         self.record(schema.name, bound, out, place)
         if schema.reshapes:
             self._follow_resizing(tensors_in(bound[i] for i in schema.written))
         if place is not Place.META and not schema.is_view and torch.Tag.inplace_view not in schema.op.tags:
             self.values.follow(schema, args, kwargs, inputs, out)
+            if self.observer:
+                self.observer.ran(schema, inputs, tensors_in([out, *(bound[i] for i in schema.written)]))
         return out
 
     def _on_cpu(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -175,6 +212,8 @@ class Dispatcher:
         except RuntimeError as error:
             if isinstance(error, NotImplementedError) or "no fake impl" in str(error):
                 return dynamic.without_meta_kernel(self, schema, args, kwargs)
+            if private.asks_for_a_size(error):
+                raise dynamic.SizedByValuesError from error
             raise
 
 

@@ -3,6 +3,7 @@
 Each handler takes the dispatcher, the op's schema, its arguments and the place where it runs.
 """
 
+import builtins
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,7 @@ def _note_guess(run: "Dispatcher", inputs: list[torch.Tensor], what: str, unknow
         return False
     spread = all(map(run.values.is_known, inputs))
     how = "choices by argmax, topk or sort were spread evenly" if spread else unknown
-    run.tape.note(f"{what}, which a dry run does not have; {how}. If that changes the work done, profile on a GPU.")
+    run.tape.guess(f"{what}, which a dry run does not have; {how}")
     return True
 
 
@@ -129,6 +130,31 @@ def _write_to_host(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[st
 
 def _make_on_host(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     return run.values.run(schema, args, kwargs)
+
+
+class SizedByValuesError(Exception):
+    """An op's meta kernel needs a size that only values could give."""
+
+
+def with_guessed_sizes(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For an op such as NMS, which keeps some of its input's rows. Keeping all errs towards not fitting."""
+    inputs = tensors_in(schema.bind(args, kwargs))
+    rows = max((tensor.size(0) for tensor in inputs if tensor.dim()), default=1)
+    sizes = []
+
+    def guess(*, min: int = 0, max: int | None = None) -> int:
+        sizes.append(builtins.max(rows, min) if max is None else max)
+        return sizes[-1]
+
+    out = private.call_fake_kernel(schema.op, guess, *args, **kwargs)
+    largest = ", ".join(f"{size:,}" for size in sizes)
+    run.tape.guess(
+        f"the size of {schema.name}'s result depends on values, which a dry run does not have; "
+        f"the largest, {largest}, is a guess"
+    )
+    if run.observer:
+        run.observer.read_values(inputs)
+    return out
 
 
 def without_meta_kernel(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,19 +1,23 @@
-"""Following modules and optimizers: whose op it is, what each storage is for, and how large the batch is."""
+"""Following modules and optimizers: whose op it is, what each storage is for, and when each pass runs."""
 
+import os
 import weakref
 from collections.abc import Callable, Hashable
+from itertools import count
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from kerbitat.capture import batches
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.dispatch import Dispatcher
+from kerbitat.capture.dry.history import Input, OptimizerStep, Pass
 from kerbitat.capture.dry.operators import tensors_in
-from kerbitat.capture.dry.patches import Patches
 from kerbitat.capture.dry.storages import Place
+from kerbitat.capture.patches import Patches
+
+RunPass = Callable[[nn.Module, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _batch_orders(module: nn.Module) -> list[bool]:
@@ -27,26 +31,20 @@ class Modules:
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._parameters: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
         self._borrowed: set[int] = set()
-        self._first: weakref.ref[nn.Module] | None = None
-        self._counted = False
-        self.batch = self.tokens = self._passes = 0
-        self._lengths: set[int] = set()  # of the step's training sequences
-        self._all_lengths: set[int] = set()
-        self.before_first_model: Callable[[], None] | None = None
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # of models and optimizers
+        self._counter = count()
+        self._optimizer_depth = 0  # An optimizer's step may call its base class's, or another optimizer's.
+        self._pid = os.getpid()  # A data loader's forked workers inherit the patches.
+        self.run_pass: RunPass = lambda module, forward, args, kwargs: forward()
 
     def install(self) -> None:
         patches = self._patches
         patches.wrap(nn.Parameter, "__new__", self._new_parameter)
         private.wrap_module_call(patches, self._call)
         private.wrap_module_conversion(patches, self._convert)
+        patches.wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
         patches.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
         patches.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
-
-    def begin_step(self) -> None:
-        self._first, self._counted, self.batch, self.tokens = None, False, 0, 0
-        self._passes, self._lengths = 0, set()
-        self.before_first_model = None
-        self.label_weights()
 
     def _is_real(self, tensor: Any) -> bool:
         with private.no_function_modes():
@@ -102,7 +100,7 @@ class Modules:
             self._run.weight_shapes = {tuple(sorted(parameter.shape)) for parameter in sized}
 
     def after_backward(self) -> None:
-        self._counted = False
+        self._run.history.backwards += 1
         with private.no_function_modes():
             for parameter in list(self._parameters.values()):
                 self._run.ledger.label(parameter.grad if parameter.is_leaf else None, "gradients")
@@ -118,20 +116,66 @@ class Modules:
                 self._names[child] = name
         return self._names[module]
 
+    def _number(self, owner: object) -> int:
+        if not isinstance(owner, Hashable):
+            return id(owner)
+        if owner not in self._numbers:
+            self._numbers[owner] = next(self._counter)
+        return self._numbers[owner]
+
     def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        running = self._run.tape.modules
-        outermost = not running and not private.in_backward()
-        if outermost and self.before_first_model and next(module.parameters(), None) is not None:
-            self.before_first_model()
-        if outermost:
-            self._count(module, [*args, *(kwargs[name] for name in sorted(kwargs, key=lambda n: "input" not in n))])
-        running.append(self._name(module) if isinstance(module, Hashable) else type(module).__name__)
+        def forward() -> Any:
+            running = self._run.tape.modules
+            running.append(self._name(module) if isinstance(module, Hashable) else type(module).__name__)
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                running.pop()
+
+        is_inside = self._run.is_in_pass or private.in_backward()
+        if is_inside or next(module.parameters(), None) is None:  # Losses and transforms are modules too.
+            return forward()
+        return self._pass(module, forward, args, kwargs) if os.getpid() == self._pid else forward()
+
+    def _pass(self, module: nn.Module, forward: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        run, history = self._run, self._run.history
+        if isinstance(module, Hashable) and module not in self._names:
+            self._name(module)
+            self.label_weights()
+        with private.no_function_modes():
+            inputs = _tensors_inside(
+                [*args, *(kwargs[name] for name in sorted(kwargs, key=lambda n: "input" not in n))]
+            )
+            inherited, size = run.tags_of(inputs), self._input_of(module, inputs)
+            trainable = next((id(weight) for weight in module.parameters() if weight.requires_grad), None)
+        del inputs
+        first_op, run.is_in_pass = len(run.tape.ops), True
         try:
-            out = original(module, *args, **kwargs)
+            out = self.run_pass(module, forward, args, kwargs)
         finally:
-            running.pop()
-        if outermost:
-            self._label_cache(getattr(out, "past_key_values", None))
+            run.is_in_pass = False
+        self._label_cache(getattr(out, "past_key_values", None))
+        if len(run.tape.ops) == first_op:  # Its weights are on the CPU.
+            return out
+        model, tag = self._number(module), 1 << len(history.passes)
+        with private.no_function_modes():
+            outputs = _tensors_inside(out)
+            run.tag(outputs, tag | inherited)
+        previous = history.passes[-1] if history.passes else None
+        finished = Pass(
+            model=model,
+            tag=tag,
+            first_op=first_op,
+            end_op=len(run.tape.ops),
+            input=size,
+            has_grad=torch.is_grad_enabled(),
+            is_training=module.training,
+            trainable=trainable,
+            backwards_before=history.backwards,
+            continues=previous is not None and previous.model == model and bool(previous.tag & inherited),
+            is_traceable=bool(outputs),
+        )
+        history.add(finished)
         return out
 
     def _label_cache(self, cache: Any) -> None:
@@ -143,36 +187,41 @@ class Modules:
             for tensor in tensors_in(vars(layer).values()):
                 self._run.ledger.label(tensor, "kv_cache")
 
-    def _count(self, module: nn.Module, arguments: list[Any]) -> None:
-        """Add up the inputs of the step's first model, once for each micro-batch."""
-        inputs = [tensor for tensor in tensors_in(arguments) if self._run.ledger.place(tensor) is Place.GPU]
-        if not inputs or inputs[0].dim() < 2 or self._counted or next(module.parameters(), None) is None:
-            return
-        self._first = self._first or weakref.ref(module)
-        if self._first() is module:
-            first, self._counted = inputs[0], True
-            orders = _batch_orders(module)
-            axis = 1 if orders and not any(orders) and first.dim() <= 3 else 0
-            self.batch += first.shape[axis]
-            self._passes += 1
-            if first.dim() == 2 and first.dtype in (torch.int32, torch.int64):
-                self.tokens += first.numel()
-                if torch.is_grad_enabled():  # Generation's lengths differ by design.
-                    self._lengths.add(first.shape[1 - axis])
-                    self._all_lengths |= self._lengths
+    def _input_of(self, module: nn.Module, inputs: list[torch.Tensor]) -> Input:
+        first = next((tensor for tensor in inputs if self._run.ledger.place(tensor) is Place.GPU), None)
+        if first is None or first.dim() < 2:
+            return Input()
+        orders = _batch_orders(module) if first.dim() <= 3 else []
+        axis = 1 if orders and not any(orders) else 0
+        if first.dim() == 2 and first.dtype in (torch.int32, torch.int64):
+            return Input(first.shape[axis], first.numel(), first.shape[1 - axis])
+        return Input(first.shape[axis])
 
-    def batch_warnings(self) -> list[str]:
-        return batches.accumulated(self.batch, self._passes) + batches.uneven(self._all_lengths, self._lengths)
+    def _new_optimizer(self, original: Any, optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._run.history.has_optimizer = True
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._run.tape.optimizing = True
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        if id(optimizer) not in self._borrowed and any(id(weight) in self._borrowed for weight in weights):
+        self._optimizer_depth += 1
+        weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        self._run.history.optimized |= weights
+        if id(optimizer) not in self._borrowed and not weights.isdisjoint(self._borrowed):
             self._borrowed.add(id(optimizer))
             state = optimizer.state
             self._patches.set(optimizer, "state", type(state)(dict))
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        self._run.tape.optimizing = False
+        self._optimizer_depth -= 1
         for tensor in private.tree_leaves(list(optimizer.state.values())):
             self._run.ledger.label(tensor, "optimizer")
+        if not self._optimizer_depth:
+            self._run.tape.optimizing = False
+            self.optimizer_stepped(optimizer)
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._run.history.add(OptimizerStep(self._number(optimizer), len(self._run.tape.ops)))
+
+
+def _tensors_inside(value: Any) -> list[torch.Tensor]:
+    return [private.unwrapped(leaf) for leaf in private.tree_leaves(value) if isinstance(leaf, torch.Tensor)]

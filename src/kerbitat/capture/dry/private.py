@@ -1,17 +1,17 @@
 """Every private name of PyTorch that the dry run leans on, so that a new release has one file to break."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 import torch._dynamo  # Imported before anything is patched, because it keeps references to torch.cuda's functions.
 from torch.utils import _device, _python_dispatch, _pytree, checkpoint
 
-from kerbitat.capture.dry.patches import Patches
+from kerbitat.capture.patches import Patches
 
 Operator = Any  # torch._ops.OpOverload
 _Key = torch._C.DispatchKey
@@ -39,6 +39,43 @@ def real_cpu() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """For the user's own code, where it is known to stay on the CPU."""
+    with no_function_modes(), no_dispatch_modes():
+        yield
+
+
+def leave_modes() -> None:
+    """For good, in a forked process."""
+    while torch._C._len_torch_dispatch_stack():
+        torch._C._pop_torch_dispatch_stack(None)
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+
+
+def is_plain_autograd() -> bool:
+    """Nothing but the dry run watches ops or saved tensors: no checkpoint, `vmap`, FLOP counter or tracer."""
+    return (
+        torch._C._len_torch_dispatch_stack() == 1
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._get_tracing_state()
+    )
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def operator(name: str) -> Operator:
     """The aten op written `name` or `name.overload`; None if this release lacks it."""
     packet, _, overload = name.partition(".")
@@ -57,6 +94,18 @@ def has_kernel(op: Operator, key: str) -> bool:
 def decompose(op: Operator, *args: Any, **kwargs: Any) -> Any:
     """Run an op's C++ definition in terms of other ops, as eager PyTorch does."""
     return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def asks_for_a_size(error: RuntimeError) -> bool:
+    """Whether a fake kernel has called `torch.library.get_ctx()`, which meta tensors do not support."""
+    return "may return an output Tensor with data-dependent shape" in str(error)
+
+
+def call_fake_kernel(op: Operator, new_size: Callable[..., int], *args: Any, **kwargs: Any) -> Any:
+    """`new_size(min=, max=)` answers for each size that depends on values."""
+    context = SimpleNamespace(new_dynamic_size=new_size, create_unbacked_symint=new_size)
+    with torch._library.fake_impl.set_ctx_getter(lambda: context):
+        return torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel(*args, **kwargs)
 
 
 def new_library(patches: Patches) -> Any:
@@ -114,6 +163,15 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers  # type: ignore[no-any-return]
 
 
+def own_parameters(module: torch.nn.Module) -> Iterable[Any]:
+    """With None for each that is left out, such as a bias."""
+    return module._parameters.values()  # type: ignore[no-any-return]
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
+
 def wrap_backward(patches: Patches, wrapper: Callable[..., Any]) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", wrapper)
 
@@ -125,6 +183,15 @@ def wrap_module_call(patches: Patches, wrapper: Callable[..., Any]) -> None:
 def wrap_module_conversion(patches: Patches, wrapper: Callable[..., Any]) -> None:
     """Around `.to`, `.cuda`, `.half` and the like, for each module in the tree."""
     patches.wrap(torch.nn.Module, "_apply", wrapper)
+
+
+def wrap_meta_loading(patches: Patches, wrapper: Callable[..., Any]) -> None:
+    """Around the function with which `torch.load` makes a tensor that was saved without data."""
+    from torch import _weights_only_unpickler
+
+    patches.wrap(torch._utils, "_rebuild_meta_tensor_no_storage", wrapper)
+    _weights_only_unpickler._get_allowed_globals.cache_clear()
+    patches.callback(_weights_only_unpickler._get_allowed_globals.cache_clear)
 
 
 def wrap_tensor_grouping(patches: Patches, wrapper: Callable[..., Any]) -> None:
@@ -163,12 +230,22 @@ def run_compiled_code_eagerly(patches: Patches, entered: Callable[[FrameType, bo
 
     def choose(_: Any, callback: Any) -> None:
         if callback:
-            frame = sys._getframe(2)
-            options = getattr(frame.f_locals.get("self"), "compiler_config", None) or {}
-            entered(frame, bool(options.get("triton.cudagraphs")))
+            entered(sys._getframe(2), _asks_for_cuda_graphs(callback))
 
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     patches.wrap(torch._dynamo.eval_frame, "_callback_from_stance", choose)
+
+
+def _asks_for_cuda_graphs(callback: Any) -> bool:
+    """Dynamo's callback wraps the backend in several layers, which differ with `fullgraph`."""
+    while callback is not None:
+        options = getattr(callback, "config", None)
+        if isinstance(options, dict) and options.get("triton.cudagraphs"):
+            return True
+        if getattr(callback, "compiler_name", "") == "cudagraphs":
+            return True
+        callback = getattr(callback, "_torchdynamo_orig_backend", None)
+    return False
 
 
 def record_triton_kernels(patches: Patches, record: Callable[[str, list[Any]], None]) -> None:

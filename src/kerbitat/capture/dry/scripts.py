@@ -1,59 +1,135 @@
-"""Finding a step in a script that knows nothing of kerbitat, and dry-running it."""
+"""Dry-running a script that knows nothing of kerbitat."""
 
-from kerbitat.capture.dry.session import Session
-from kerbitat.capture.script import Script, StopScript, run_script
-from kerbitat.capture.script_steps import TRIAL_ROUNDS, StepBy, StepFinder
-from kerbitat.errors import CaptureError
-from kerbitat.record import Profile
-
-# The first step makes the optimizer's state, and loops often log or check something after it.
-_TRAINING_STEP = 3
-
-
-class _Steps:
-    """Keeps the latest whole step, and stops the script once that is a typical one."""
-
-    def __init__(self, session: Session, name: str, by: StepBy) -> None:
-        self._session, self._name = session, name
-        self.finder = StepFinder(self._after_step, by)
-        self.latest: Profile | None = None
-        self.stopped = False
-
-    def _after_step(self, number: int) -> None:
-        if self._session.is_capturing_graph():
-            return
-        if self._session.has_gpu_work():
-            self.latest = self._session.end_step(self._name)
-        if number >= (_TRAINING_STEP if self.finder.by == "optimizer" else TRIAL_ROUNDS + 1):
-            self.stopped = True
-            raise StopScript
-        self._session.begin_step()
+from kerbitat.capture import batches
+from kerbitat.capture.dry import blame
+from kerbitat.capture.dry.history import batch_of, training_lengths
+from kerbitat.capture.dry.session import NO_GPU_WORK, Session
+from kerbitat.capture.dry.whole.loaders import DryLoaders
+from kerbitat.capture.dry.whole.steps import Sorter, module_step_ends, optimizer_step_ends, steps_between
+from kerbitat.capture.dry.whole.stretches import Outline
+from kerbitat.capture.dry.whole.unreached import unreached_lines
+from kerbitat.capture.dry.whole.watch import Watch
+from kerbitat.capture.guard import Guard
+from kerbitat.capture.script import Script, run_script
+from kerbitat.capture.script_steps import StepBy
+from kerbitat.errors import CaptureError, ReplayError
+from kerbitat.record import Profile, Settings, Watched
 
 
-def record_script(script: Script, by: StepBy) -> Profile:
-    with Session() as session:
-        steps = _Steps(session, script.name, by)
-        session.begin_at_first_model()
+def record_script(script: Script, by: StepBy, limit: int | str | None, guard: Guard | None, replays: bool) -> Profile:
+    with Session(guard, replays=replays, saves_placeholders=True) as session:
+        recording = _Recording(session, script, by, limit, may_hurry=guard is not None and guard.workspace.is_on)
+        recording.run()
+        return recording.profile()
+
+
+class _Recording:
+    def __init__(self, session: Session, script: Script, by: StepBy, limit: int | str | None, may_hurry: bool) -> None:
+        self._session, self._script, self._by = session, script, by
+        self._run = session.run
+        loaders = DryLoaders(session.run)
+        loaders.install(session.patches)
+        self._watch = Watch(session.run, loaders, by, limit, may_hurry)
+        self._watch.install(session.patches)
+        self._watch.on_step = self._keep_settings
+        self._settings: Settings | None = None
+        self._late_failure = ""
+        self._warnings: list[str] = []
+
+    def _keep_settings(self) -> None:
+        """As they are in a step, and not as a `with` block has put them back."""
+        self._settings = self._session.settings()
+
+    def run(self) -> None:
+        watch, replayer = self._watch, self._session.replayer
+        failure = None
         try:
-            with steps.finder:
-                run_script(script)
+            run_script(self._script)
         except CaptureError as error:
-            if not steps.stopped:  # Clean-up code often fails when its loop is cut short.
-                cause = error.__cause__
-                raise cause if isinstance(cause, Exception) else error from None
-        finder, profile = steps.finder, steps.latest
-        never_stepped = by == "auto" and finder.by == "optimizer" and not finder.steps
-        if profile is None and not never_stepped:
-            profile = session.end_step(script.name)
-    if never_stepped or profile is None:
-        return record_script(script, "module")
-    if not finder.steps:
-        profile.warnings.append(f"{script.name} has no step that repeats, so all of its GPU work is taken as one.")
-    elif finder.by != "optimizer":
-        profile.warnings.append(f"One call of the model in {script.name} is taken as a step.")
-    elif finder.steps == 1:
-        profile.warnings.append(
-            f"{script.name} ran one step, which also made the optimizer's state. Later steps need more memory: "
-            "let it run three."
-        )
-    return profile
+            failure = error
+        finally:
+            watch.finish()
+        if replayer.has_failed:
+            raise ReplayError
+        if failure is None or watch.stopped_at is not None:  # Clean-up code often fails when its loop is cut short.
+            return
+        cause, guesses = failure.__cause__, self._run.tape.guesses.values()
+        if isinstance(cause, Exception):
+            if watch.hurried_from is None and replayer.has_replayed and blame.may_come_from_replay(cause, guesses):
+                raise ReplayError
+            failure = blame.explain(cause, guesses)
+        if not watch.has_answer:
+            raise failure
+        self._late_failure = " ".join(str(failure).split("\n")[:2])
+
+    def profile(self) -> Profile:
+        run, watch, name = self._run, self._watch, self._script.name
+        end = len(run.tape.ops) if watch.stopped_at is None else watch.stopped_at
+        run.history.cut_at(end)
+        has_ended = watch.stopped_at is None and not self._late_failure
+        if self._by == "script" and not has_ended:
+            raise CaptureError(f"{name} had not ended after {end:,} ops. Leave --by script out, to predict its step.")
+        cutter = self._session.cutter(end)
+        outline = Outline(run.history, cutter, watch.signatures)
+        steps = self._sort_into(outline, end, has_ended)
+        profile = outline.profile(name, self._settings or self._session.settings())
+        if profile is None:
+            raise CaptureError(NO_GPU_WORK)
+        profile.loading = outline.loading()
+        profile.watched = Watched(steps, has_ended, was_hurried=watch.hurried_from is not None)
+        usual = [step.passes for step in outline.counted]
+        batch = max(map(batch_of, usual), key=lambda one: one.samples == profile.batch, default=batch_of([]))
+        if profile.tokens and usual:
+            profile.tokens = round(sum(batch_of(passes).tokens for passes in usual) / len(usual))
+        uneven = batches.uneven(training_lengths([one for passes in usual for one in passes]), has_ended)
+        profile.warnings = [*self._session.warnings(profile), *batch.warnings(), *uneven, *self._warnings]
+        profile.warnings += self._about_the_end(steps)
+        return profile
+
+    def _sort_into(self, outline: Outline, end: int, has_ended: bool) -> int:
+        """Returns the number of steps that were watched."""
+        history, name = self._run.history, self._script.name
+        is_training = bool(history.optimizer_steps) and self._by in ("auto", "optimizer")
+        if self._by == "optimizer" and not is_training:
+            self._warnings.append(f"{name} never stepped an optimizer.")
+        begin = history.passes[0].first_op if history.passes else 0
+        if is_training:
+            ends = optimizer_step_ends(history)
+            begin = min(begin, ends[0] - 1)
+        elif history.passes and self._by != "script":
+            ends = module_step_ends(history.passes)
+            self._warnings.append(f"One call of the model in {name} is taken as a step.")
+        else:
+            outline.add("setup", range(begin))
+            outline.add("step", range(begin, end))
+            if self._by != "script":
+                self._warnings.append(f"{name} has no step that repeats, so all of its GPU work is taken as one.")
+            return 1
+        steps = steps_between(history, begin, ends)
+        if is_training:
+            Sorter(history, self._run.tape.grad_was_on).sort(steps)
+        hurried_from = self._watch.hurried_from or end
+        watched = [step for step in steps if step.ops.stop <= hurried_from]
+        outline.add("setup", range(begin))
+        outline.add_steps(watched, steps[len(watched) :], has_ended and self._watch.hurried_from is None)
+        has_left_loop = has_ended or bool(self._late_failure) or self._watch.was_cut_between_steps
+        outline.add("after_loop" if has_left_loop else "warm_up", range(ends[-1], end))
+        if is_training and len(watched) == 1:
+            self._warnings.append(
+                f"{name} ran one step, which also made the optimizer's state. Later steps need more memory: "
+                "let it run three."
+            )
+        return len(watched)
+
+    def _about_the_end(self, steps: int) -> list[str]:
+        name, seen = self._script.name, f"{steps:,} step{'s' * (steps != 1)}"
+        if self._late_failure and self._watch.hurried_from is not None:
+            return [f"What follows the loop of {name} was not reached: it failed when its epoch was ended early."]
+        if self._late_failure:
+            return [f"Nothing after the first {seen} of {name} was reached. {self._late_failure}"]
+        if lines := unreached_lines(self._watch.stack):
+            return [
+                f"Never reached: {', '.join(lines)}, so its time and memory are not counted. {name} was stopped after "
+                f"{seen}; --watch all runs it to its end."
+            ]
+        return []

@@ -10,20 +10,30 @@ from typing import Any, Self
 
 import torch
 
-from kerbitat.capture.dry import hub, private
-from kerbitat.capture.dry.allocations import allocations_of
+from kerbitat.capture import batches
+from kerbitat.capture.dry import blame, hub, private
 from kerbitat.capture.dry.autocast import Autocast
 from kerbitat.capture.dry.checkpoints import install_checkpoints
 from kerbitat.capture.dry.choices import install_choices
 from kerbitat.capture.dry.cuda import install_cuda
+from kerbitat.capture.dry.cutting import Cutter
 from kerbitat.capture.dry.devices import DEVICES, DeviceMode
 from kerbitat.capture.dry.dispatch import Dispatcher, RecordingMode
+from kerbitat.capture.dry.flash_attention import install_flash_attention
+from kerbitat.capture.dry.history import batch_of, training_lengths
 from kerbitat.capture.dry.modules import Modules
-from kerbitat.capture.dry.patches import Patches
-from kerbitat.capture.dry.tape import describe_error, failing_line
+from kerbitat.capture.dry.operators import tensors_in
+from kerbitat.capture.dry.replay import Replayer
+from kerbitat.capture.dry.weights import install_weights
+from kerbitat.capture.guard import Guard
+from kerbitat.capture.patches import Patches
 from kerbitat.errors import CaptureError, KerbitatError
 from kerbitat.record import Profile, Settings
 
+NO_GPU_WORK = (
+    'The step ran nothing on the GPU. Move the model and its inputs there with .to("cuda"), '
+    "as you would on a machine that has one."
+)
 _MAX_NOTES = 20
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -48,22 +58,32 @@ def _restore_switches(patches: Patches) -> None:
     private.restore_default_device(patches)
 
 
+def refuse_if_running() -> None:
+    if _ONE_AT_A_TIME.locked():
+        raise CaptureError("A dry run is already in progress in this process. Run one after the other.")
+
+
 class Session:
     """Code run inside `with Session()` sees a GPU. An exception that it raises comes out as a CaptureError."""
 
-    def __init__(self) -> None:
-        self._run = Dispatcher()
-        self._patches = Patches()
-        self._modules = Modules(self._run, self._patches)
-        self._devices = DeviceMode(self._run)
+    def __init__(self, guard: Guard | None = None, *, replays: bool = False, saves_placeholders: bool = False) -> None:
+        """The `guard` is started with the session. `replays` and `saves_placeholders` are for whole scripts."""
+        self.run = Dispatcher()
+        self.patches = Patches()
+        self._guard, self._replays, self._saves_placeholders = guard, replays, saves_placeholders
+        self._modules = Modules(self.run, self.patches)
+        self._devices = DeviceMode(self.run)
+        self._autocast = Autocast(self.run.ledger)
+        self.replayer = Replayer(self.run, self._autocast)
         self._wants_hub_kernels = False
+        self._step_start = 0
 
     def __enter__(self) -> Self:
-        if not _ONE_AT_A_TIME.acquire(blocking=False):
-            raise CaptureError("A dry run is already in progress in this process. Run one after the other.")
-        self._patches.callback(_ONE_AT_A_TIME.release)
+        refuse_if_running()
+        _ONE_AT_A_TIME.acquire()
+        self.patches.callback(_ONE_AT_A_TIME.release)
         try:
-            self._install(self._patches)
+            self._install(self.patches)
         except BaseException:
             self._close()
             raise
@@ -72,36 +92,40 @@ class Session:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._close()
         if isinstance(error, Exception) and not isinstance(error, KerbitatError):
-            line = failing_line(error)
-            raise CaptureError(
-                f"The dry run stopped{f' at {line}' if line else ''}: {describe_error(error)}\n"
-                "If this code runs on a GPU, it needs real values or a real device there: "
-                "work around that line, or record the step with `kerbitat profile` on any GPU."
-            ) from error
+            raise blame.explain(error, self.run.tape.guesses.values()) from error
 
     def _close(self) -> None:
-        self._run.active = False
-        self._patches.close()
-        self._run.ledger.close()
+        self.run.active = False
+        self.patches.close()
+        self.run.ledger.close()
 
     def _install(self, patches: Patches) -> None:
-        run = self._run
+        run = self.run
+        if self._guard:
+            self._guard.start()
+            run.tape.on_guess = self._guard.note_guess
         if not gc.get_freeze_count():  # With PyTorch's own objects set aside, a collection takes no time.
             gc.freeze()
             patches.callback(gc.unfreeze)
         _restore_switches(patches)
-        library, autocast = private.new_library(patches), Autocast(run.ledger)
+        library, autocast = private.new_library(patches), self._autocast
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns that its kernels are being overridden.
             autocast.install(patches, library)
             install_choices(run, autocast, library)
         private.run_compiled_code_eagerly(patches, run.tape.enter_compiled)
         install_cuda(run, patches)
-        install_checkpoints(run, patches)
+        install_checkpoints(run, patches, self._guard if self._saves_placeholders else None)
+        install_weights(run, patches, self._guard)
+        install_flash_attention(run, patches)
+        patches.set_variable("MPLBACKEND", "Agg")  # A window would wait to be closed.
         self._wants_hub_kernels = patches.enter_context(hub.hub_kernels_off())
         private.record_triton_kernels(patches, run.record_triton)
         self._modules.install()
         private.ignore_devices_in_checkpoints(patches)
         private.skip_rejection_sampling(patches)
+        if self._replays:
+            self.replayer.install(patches, self._modules.optimizer_stepped)
+            self._modules.run_pass = self.replayer.run_pass
         private.wrap_backward(patches, self._backward)
         private.wrap_tensor_grouping(patches, self._group)
         patches.wrap(threading.Thread, "start", self._start_thread)
@@ -109,7 +133,7 @@ class Session:
 
     @contextmanager
     def _modes(self) -> Iterator[None]:
-        with private.with_autocast_key(), self._devices, RecordingMode(self._run):
+        with private.with_autocast_key(), self._devices, RecordingMode(self.run):
             yield
 
     def _start_thread(self, start: Callable[[threading.Thread], None], thread: Any) -> None:
@@ -117,10 +141,12 @@ class Session:
         thread.run = self._modes()(thread.run)
         start(thread)
 
-    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         """A function mode is off while it handles `backward()`, but checkpoints and hooks run user code in there."""
+        with private.no_function_modes():
+            self.run.history.learned_from |= self.run.tags_of(tensors_in(roots))
         with self._devices:
-            out = original(*args, **kwargs)
+            out = original(roots, *args, **kwargs)
         self._modules.after_backward()
         return out
 
@@ -128,26 +154,16 @@ class Session:
         """Optimizers choose their foreach and fused kernels by the device in these keys."""
         grouped = {}
         for (device, dtype), group in original(lists, *args, **kwargs).items():
-            place = self._run.ledger.place(group[0][0][0])
+            place = self.run.ledger.place(group[0][0][0])
             grouped[device if place is None else DEVICES[place], dtype] = group
         return grouped
 
     def begin_step(self) -> None:
-        """Forget the ops so far: what follows is the step."""
+        """What follows is the step."""
         gc.collect()
-        self._run.tape.begin_step()
-        self._run.ledger.begin_step()
-        self._modules.begin_step()
-
-    def begin_at_first_model(self) -> None:
-        """Leave a script's set-up out of its first step."""
-        self._modules.before_first_model = self.begin_step
-
-    def is_capturing_graph(self) -> bool:
-        return self._run.tape.graph is not None
-
-    def has_gpu_work(self) -> bool:
-        return any(call.tensors for call in self._run.tape.finished()[0])
+        self._step_start = len(self.run.tape.ops)
+        self.run.tape.begin_step()
+        self._modules.label_weights()
 
     def record(self, step: Callable[[], object], name: str) -> Profile:
         """The second run of `step`: the first makes the optimizer's state."""
@@ -157,34 +173,36 @@ class Session:
         return self.end_step(name)
 
     def end_step(self, name: str) -> Profile:
+        end = len(self.run.tape.ops)
+        cutter, ops = self.cutter(end), (range(self._step_start, end),)
+        if not cutter.has_gpu_work(ops):
+            raise CaptureError(NO_GPU_WORK)
+        profile = cutter.profile(ops, name, self.settings())
+        uneven = batches.uneven(training_lengths(self.run.history.passes), has_seen_all=False)
+        profile.warnings = [*self.warnings(profile), *batch_of(cutter.passes_in(ops)).warnings(), *uneven]
+        return profile
+
+    def cutter(self, end: int) -> Cutter:
+        """For the first `end` ops."""
         self._modules.label_weights()
-        calls, ops = self._run.tape.finished()
-        if not self.has_gpu_work():
-            raise CaptureError(
-                'The step ran nothing on the GPU. Move the model and its inputs there with .to("cuda"), '
-                "as you would on a machine that has one."
-            )
-        notes = list(self._run.tape.notes)
+        blocks = [block for block in self.run.ledger.blocks if block.first_op <= end]
+        return Cutter(list(self.run.tape.calls), self.run.tape.ops[:end], blocks, self.run.history.passes)
+
+    def settings(self) -> Settings:
+        backends = torch.backends
+        return Settings(
+            matmul_tf32=backends.cuda.matmul.fp32_precision == "tf32",
+            cudnn_tf32=backends.cudnn.conv.fp32_precision == "tf32",
+            cudnn_benchmark=backends.cudnn.benchmark,
+        )
+
+    def warnings(self, profile: Profile) -> list[str]:
+        """What the dry run has assumed."""
+        notes = list(self.run.tape.notes)
         if len(notes) > _MAX_NOTES:
             notes[_MAX_NOTES:] = [f"{len(notes) - _MAX_NOTES} more assumptions like these are not listed."]
-        if any(op.compiled for op in ops):
+        if any(op.compiled for op in profile.ops):
             notes.append("Peak memory under torch.compile is a rough estimate, and more often low than high.")
-        notes += self._modules.batch_warnings()
         if self._wants_hub_kernels and hub.takes_hub_kernels(self._modules.called()):
             notes.append(hub.LEFT_OUT)
-        backends = torch.backends
-        return Profile(
-            origin="dry",
-            name=name,
-            settings=Settings(
-                matmul_tf32=backends.cuda.matmul.fp32_precision == "tf32",
-                cudnn_tf32=backends.cudnn.conv.fp32_precision == "tf32",
-                cudnn_benchmark=backends.cudnn.benchmark,
-            ),
-            calls=calls,
-            ops=ops,
-            allocations=allocations_of(self._run.ledger.blocks(), calls, ops),
-            batch=self._modules.batch or None,
-            tokens=self._modules.tokens or None,
-            warnings=notes,
-        )
+        return notes

@@ -1,14 +1,15 @@
 """Where each data-less storage is supposed to be, what is known of its values, and how long it lives."""
 
+import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from itertools import count
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from kerbitat.capture.dry import private
 from kerbitat.record import DTYPE_BYTES
@@ -17,6 +18,8 @@ from kerbitat.record.events import Category, Phase
 META = torch.device("meta")
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
+ALIVE = sys.maxsize
+_ADDRESSES_FOR_EACH = 1 << 38
 
 
 class Place(IntEnum):
@@ -27,20 +30,20 @@ class Place(IntEnum):
     GPU = 2
 
 
-@dataclass(slots=True, eq=False)
-class Block:
-    """One storage. `first_op` and `last_op` are those of `Allocation`."""
+class Block(Struct, eq=False, gc=False):
+    """One storage. It lives from op `first_op` of the tape to op `last_op`, both included."""
 
     number: int
     nbytes: int
     place: Place
     dtype: str
+    first_op: int
+    last_op: int = ALIVE
     phase: Phase = "forward"
     category: Category | None = None  # None: its phase and lifetime decide
     batched: bool = True
     read_eagerly: bool = False  # by an op outside torch.compile
-    first_op: int = -1
-    last_op: int = -1
+    tags: int = 0  # those of the passes that it follows from
     shadow: Any = None  # a real storage with the same layout, where the values are known
     guessed: bool = False  # the shadow rests on a guess
     truth: bool | None = None  # what every element of a mask with no shadow is taken to be
@@ -59,17 +62,24 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class Ledger:
-    """The blocks that are alive, and those on the GPU that have died since the step began."""
+    """The blocks that are alive, and all that have ever been on the GPU."""
 
     def __init__(self, ops_so_far: Callable[[], int]) -> None:
         self._ops_so_far = ops_so_far
         self._live: dict[int, Block] = {}
-        self._numbers = count()
-        self._seen: list[Block] = []
+        self.numbers = count()
+        self.blocks: list[Block] = []  # the oldest first
+        self.freed: list[Block] = []  # in the order of their end
+        self._backdated: tuple[range, dict[int, list[int]]] = (range(0), {})
         self._pinned: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def find(self, tensor: torch.Tensor) -> Block | None:
         return self._live.get(id(tensor.untyped_storage())) if tensor.layout is torch.strided else None
+
+    def address(self, storage: torch.UntypedStorage) -> int:
+        """Meta storages are all at 0, which libraries take for weights that are tied."""
+        block = self._live.get(id(storage))
+        return 0 if block is None or block.place is Place.META else (block.number + 1) * _ADDRESSES_FOR_EACH
 
     def number(self, tensor: torch.Tensor) -> int:
         block = self.find(tensor)
@@ -87,18 +97,32 @@ class Ledger:
 
     def add(self, tensor: torch.Tensor, place: Place) -> Block:
         storage = tensor.untyped_storage()
-        key = id(storage)
-        block = self._live[key] = Block(next(self._numbers), storage.nbytes(), place, dtype_name(tensor.dtype))
-        block.watcher = weakref.ref(storage, lambda _: self._free(key))
+        block = Block(next(self.numbers), storage.nbytes(), place, dtype_name(tensor.dtype), self._ops_so_far())
         if place is Place.GPU:
-            self._seen.append(block)
+            self.blocks.append(block)
+        self.follow(storage, block)
         return block
 
+    def follow(self, storage: torch.UntypedStorage, block: Block) -> None:
+        """The block lives as long as this storage."""
+        key = id(storage)
+        self._live[key] = block
+        block.watcher = weakref.ref(storage, lambda _: self._free(key))
+
+    def backdate(self, ops: range, last_ops_by_size: dict[int, list[int]]) -> None:
+        """These ops were replayed at once. Older blocks that are freed now would have been at these ops of them."""
+        self._backdated = ops, last_ops_by_size
+
     def _free(self, key: int) -> None:
-        block = self._live.pop(key)
+        block = self._live.pop(key, None)
+        if block is None:
+            return
         block.last_op, block.shadow, block.watcher = self._ops_so_far() - 1, None, None
-        if block.last_op < 0:  # Freed before the step's first op, as zero_grad does.
-            block.nbytes = 0
+        ops, last_ops_by_size = self._backdated
+        if block.last_op == ops.stop - 1 and block.first_op < ops.start and last_ops_by_size.get(block.nbytes):
+            block.last_op = last_ops_by_size[block.nbytes].pop(0)
+        if block.place is Place.GPU:
+            self.freed.append(block)
 
     def label(self, tensor: Any, category: Category) -> None:
         with private.no_function_modes():
@@ -118,17 +142,7 @@ class Ledger:
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.layout is torch.strided and tensor.untyped_storage() in self._pinned
 
-    def begin_step(self) -> None:
-        self._seen = [block for block in list(self._live.values()) if block.place is Place.GPU]
-        for block in self._seen:
-            block.first_op = -1
-
-    def blocks(self) -> list[Block]:
-        """Those that the step has seen on the GPU, oldest first."""
-        return [block for block in self._seen if block.nbytes]
-
     def close(self) -> None:
         for block in list(self._live.values()):
             block.watcher = None
         self._live.clear()
-        self._seen.clear()

@@ -1,51 +1,29 @@
-"""The ops of the step so far, each with the phase and the module that it belongs to."""
+"""Every op that has run so far, each with the phase and the module that it belongs to."""
 
-import os
 import sys
-import sysconfig
-import traceback
-from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
 
 from kerbitat.capture.dry import private
+from kerbitat.capture.failures import Author, author_of, users_line
 from kerbitat.errors import CaptureError
 from kerbitat.record import Call, Op
 from kerbitat.record.events import Phase
 
 MAX_OPS = 5_000_000  # A training step of a 405B Llama has about 50,000.
 MAX_GUESSES = 50_000  # in a step: a loop that tests a value is stopped within a minute
-_OURS = (str(Path(__file__).parents[2]), str(Path(torch.__file__).parent))
 
 
-@cache
-def _distance(file: str) -> int:
-    """0 for the user's own file, 1 for a library's, 2 for PyTorch's, Python's and ours."""
-    if file.startswith(("<frozen", *(folder + os.sep for folder in _OURS))):
-        return 2
-    if "site-packages" in file or "dist-packages" in file:
-        return 1
-    return 2 if file.startswith(sysconfig.get_path("stdlib")) else 0
+class Guess(NamedTuple):
+    what: str
+    line: str
+    stack: list[tuple[CodeType, int]]  # of the user's code and libraries, from the inside out
 
 
-def users_line(places: Iterable[tuple[str, int]]) -> str:
-    """Of a stack given from the inside out, the user's innermost line, with the library line it led to."""
-    library = ""
-    for file, line in places:
-        distance = _distance(file)
-        if distance == 0:
-            own = f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
-            return f"{own} (in {library})" if library else own
-        if distance == 1 and not library:
-            library = f"{file.rpartition('-packages' + os.sep)[2]}:{line}"
-    return library
-
-
-def _frames() -> Iterable[FrameType]:
+def frames() -> Iterable[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -53,16 +31,7 @@ def _frames() -> Iterable[FrameType]:
 
 
 def current_line() -> str:
-    return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in _frames())
-
-
-def failing_line(error: BaseException) -> str:
-    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return users_line(reversed(places))
-
-
-def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip()[:600].rstrip('.')}."
+    return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
 
 
 def _endless(symptom: str) -> CaptureError:
@@ -76,39 +45,56 @@ class Tape:
     def __init__(self) -> None:
         self.calls: dict[Call, int] = {}
         self.ops: list[Op] = []
+        self.grad_was_on = bytearray()  # for each op
         self.modules: list[str] = []  # the modules that are running, outermost first
         self.optimizing = False
-        self.graph: list[Op] | None = None  # where ops go while a CUDA graph is captured
+        self.is_capturing_graph = False
         self.notes: dict[str, None] = {}
+        self.guesses: dict[str, Guess] = {}  # the latest at each line, in order
+        self.on_guess: Callable[[], None] = lambda: None
+        self.node_log: list[tuple[int, int]] | None = None  # if wanted: each backward op's place and autograd node
         self._compiled_by: CodeType | None = None
         self._graphed = False
-        self._guesses = 0
+        self._guesses_in_step = 0
+        self._step_start = 0
         self._nodes: dict[int, Op] = {}  # the forward op that made each autograd node
 
     def begin_step(self) -> None:
-        self.ops, self._guesses = [], 0
+        self._step_start, self._guesses_in_step = len(self.ops), 0
 
-    def note(self, what: str, own: bool = False) -> None:
-        """Warn once for each line that does this; with `own`, only if it is a line of the user's own."""
-        self._guesses += not own
-        if self._guesses > MAX_GUESSES:
+    def guess(self, what: str) -> None:
+        """The code has been given a value, or a size, that is not real."""
+        self._guesses_in_step += 1
+        if self._guesses_in_step > MAX_GUESSES:
             raise _endless(f"guessed over {MAX_GUESSES:,} values")
-        files = [frame.f_code.co_filename for frame in _frames()]
+        line = self.note(f"{what}. If that changes the work done, profile on a GPU.")
+        if line is not None:
+            stack = [(f.f_code, f.f_lineno) for f in frames() if author_of(f.f_code.co_filename) <= Author.LIBRARY]
+            self.guesses.pop(line, None)
+            self.guesses[line] = Guess(what, line, stack)
+            self.on_guess()
+
+    def note(self, what: str, own: bool = False) -> str | None:
+        """Warn once for each line that does this, and return the line; with `own`, only if it is the user's own."""
+        files = [frame.f_code.co_filename for frame in frames()]
         if torch.nn.init.__file__ in files:  # Initial weights do not change the work of a step.
-            return
-        if own and next((distance for distance in map(_distance, files) if distance < 2), 2) != 0:
-            return
+            return None
+        callers = (author for author in map(author_of, files) if author <= Author.LIBRARY)
+        if own and next(callers, None) is not Author.USER:
+            return None
         line = current_line()
         self.notes[f"{line}: {what}" if line else what[0].upper() + what[1:]] = None
+        return line
 
     def enter_compiled(self, frame: FrameType, graphed: bool) -> None:
         self._compiled_by, self._graphed = frame.f_code, graphed
 
-    def _is_compiling(self) -> bool:
+    def compiled_state(self) -> tuple[bool, bool]:
+        """Whether the running code is under torch.compile, and whether that replays it as a CUDA graph."""
         # The frame itself is not kept, since it would keep its tensors alive.
-        if self._compiled_by is not None and not any(frame.f_code is self._compiled_by for frame in _frames()):
+        if self._compiled_by is not None and not any(frame.f_code is self._compiled_by for frame in frames()):
             self._compiled_by = None
-        return self._compiled_by is not None
+        return (False, False) if self._compiled_by is None else (True, self._graphed)
 
     def phase(self) -> Phase:
         if private.in_backward():
@@ -118,25 +104,22 @@ class Tape:
     def add(self, call: Call) -> Op:
         op = Op(self.calls.setdefault(call, len(self.calls)), phase=self.phase())
         op.module = self.modules[-1] if self.modules else ""
-        if self._is_compiling():
-            op.compiled, op.replayed = True, self._graphed
+        op.compiled, op.replayed = self.compiled_state()
         if op.phase != "backward":
             self._nodes.setdefault(private.newest_node(), op)
-        elif origin := self._nodes.get(private.running_node()):
-            op.module = op.module or origin.module
-            op.compiled, op.replayed, op.line = origin.compiled, origin.replayed, origin.line
+        else:
+            node = private.running_node()
+            if self.node_log is not None:
+                self.node_log.append((len(self.ops), node))
+            if origin := self._nodes.get(node):
+                op.module = op.module or origin.module
+                op.compiled, op.replayed, op.line = origin.compiled, origin.replayed, origin.line
         op.line = "" if call.name.startswith("aten::") else op.line or current_line()
         self.extend([op])
         return op
 
     def extend(self, ops: list[Op]) -> None:
-        (self.ops if self.graph is None else self.graph).extend(ops)
-        if len(self.ops) > MAX_OPS:
+        self.ops += ops
+        self.grad_was_on += bytes([torch.is_grad_enabled()]) * len(ops)
+        if len(self.ops) - self._step_start > MAX_OPS:
             raise _endless(f"run over {MAX_OPS:,} ops")
-
-    def finished(self) -> tuple[list[Call], list[Op]]:
-        """The step's ops, and only the calls that they use."""
-        every = list(self.calls)
-        kept: dict[int, int] = {}
-        ops = [replace(op, call=kept.setdefault(op.call, len(kept))) for op in self.ops]
-        return [every[index] for index in kept], ops

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 from kerbitat.capture.live import cuda
 from kerbitat.capture.live.cuda import why_no_gpu
+from kerbitat.capture.patches import Patches
 from kerbitat.capture.script import Script
 from kerbitat.errors import CaptureError, InputError
 from kerbitat.record import Profile
 from kerbitat.record.selection import Selection, Span, select
 
 if TYPE_CHECKING:
+    from kerbitat.capture.guard import Guard
     from kerbitat.capture.live.steps import Steps
     from kerbitat.capture.script_steps import StepBy
 
@@ -31,9 +33,13 @@ def profile(step: Callable[[], object], *, events: Names = None, kernels: Names 
     _check_step(step)
     selection, gpu = select(events, kernels), cuda.open_cuda()
     from kerbitat.capture.live.steps import Capture
+    from kerbitat.capture.loading import LoaderWatch
 
-    capture = Capture(gpu, selection)
-    _drive(capture.steps(_MOST_TIMED), step)
+    loaders = LoaderWatch()
+    capture = Capture(gpu, selection, loaders=loaders)
+    with Patches() as patches:
+        loaders.install(patches)
+        _drive(capture.steps(_MOST_TIMED), step)
     name = getattr(step, "__name__", "<")
     return _warn_if_empty(capture.result("step" if name.startswith("<") else name), selection, stacklevel=3)
 
@@ -82,20 +88,24 @@ def profile_script(
     steps: str | None = None,
     by: "StepBy" = "auto",
     keep_running: bool = False,
+    guard: "Guard | None" = None,
     on_profile: Callable[[Profile], None] = lambda _: None,
     say: Callable[[str], None] = lambda _: None,
 ) -> Profile:
     """Run the script until a step of it is recorded: a typical one, those of a range such as "20-25", or "all".
 
-    If the profiler is refused, the profile has the step's time, a warning and no kernels.
+    If the profiler is refused, the profile has the step's time, a warning and no kernels. The `guard` is started for
+    each run that may be cut short, or that is a second one.
     """
+    if by == "script":
+        steps = steps or "all"
     span = None if steps in (None, "all") else Span.parse(str(steps), "steps")
     script.check()
     gpu = cuda.open_cuda()
     from kerbitat.capture.live.scripts import ScriptCapture
 
     run = ScriptCapture(
-        script, gpu, selection or Selection(), keep_running=keep_running, on_profile=on_profile, say=say
+        script, gpu, selection or Selection(), keep_running=keep_running, guard=guard, on_profile=on_profile, say=say
     )
     return run.window(span, by) if span else run.whole() if steps else run.typical_step(by)
 

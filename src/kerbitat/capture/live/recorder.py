@@ -26,8 +26,8 @@ _STEP = "ProfilerStep#"
 class ProfilerRefused(CaptureError):
     """The GPU cannot be recorded, although it can still be timed."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"No kernels could be recorded: {cause}.")
+    def __str__(self) -> str:
+        return f"No kernels could be recorded: {self.args[0]}."
 
 
 class Recorder:

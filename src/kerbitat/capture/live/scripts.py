@@ -4,9 +4,12 @@ import gc
 from collections.abc import Callable
 from contextlib import closing
 
+from kerbitat.capture.guard import Guard
 from kerbitat.capture.live.cuda import Cuda
 from kerbitat.capture.live.graphs import GraphStepFinder
 from kerbitat.capture.live.steps import Capture, Sample, Steps
+from kerbitat.capture.loading import LoaderWatch
+from kerbitat.capture.patches import Patches
 from kerbitat.capture.script import Script, StopScript, run_script
 from kerbitat.capture.script_steps import StepBy, StepFinder
 from kerbitat.errors import CaptureError, KerbitatError
@@ -27,11 +30,14 @@ class ScriptCapture:
         selection: Selection,
         *,
         keep_running: bool,
+        guard: Guard | None,
         on_profile: Callable[[Profile], None],
         say: Callable[[str], None],
     ) -> None:
         self._script, self._cuda, self._selection = script, cuda, selection
         self._keep_running, self._on_profile, self._say = keep_running, on_profile, say
+        self._guard = guard
+        self._has_run = False
         self._capture = Capture(cuda, selection)
         self._profile: Profile | None = None
 
@@ -79,7 +85,7 @@ class ScriptCapture:
         )
         with closing(capture.window(Span(1, 1), timed=False)) as steps:
             next(steps, None)
-            run_script(self._script)
+            self._run_script(may_be_cut=False)
             next(steps, None)
         self._check_gpu_was_used()
         return self._deliver()
@@ -94,10 +100,11 @@ class ScriptCapture:
         steps: Steps
         last = 0
         refusals: list[KerbitatError] = []
+        loaders = LoaderWatch()
 
         def begin() -> None:
             nonlocal steps
-            self._capture = Capture(self._cuda, self._selection, samples)
+            self._capture = Capture(self._cuda, self._selection, samples, loaders)
             steps = plan(self._capture)
             next(steps, None)
 
@@ -125,8 +132,9 @@ class ScriptCapture:
 
         begin()
         try:
-            with GraphStepFinder(on_step, by, self._cuda.is_capturing) as finder:
-                run_script(self._script)
+            with Patches() as patches, GraphStepFinder(on_step, by, self._cuda.is_capturing) as finder:
+                loaders.install(patches)
+                self._run_script(may_be_cut=not self._keep_running)
         except CaptureError:
             was_stopped = refusals or (self._profile is not None and not self._keep_running)
             if not was_stopped:  # clean-up code often fails when its loop is cut short
@@ -141,6 +149,12 @@ class ScriptCapture:
             )
             self._deliver()
         return finder
+
+    def _run_script(self, may_be_cut: bool) -> None:
+        if self._guard and (may_be_cut or self._has_run):
+            self._guard.start()
+        self._has_run = True
+        run_script(self._script)
 
     def _deliver(self) -> Profile:
         self._profile = self._capture.result(self._script.name)

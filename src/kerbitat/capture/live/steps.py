@@ -4,15 +4,18 @@ The work is written as generators in which each `yield` stands for one step. A l
 step, and a script by resuming them from a hook at the end of each of its own.
 """
 
+from collections import Counter
 from collections.abc import Generator
 from contextlib import ExitStack
 from statistics import fmean, median
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from kerbitat.capture.live.cuda import Cuda, catalogued
+from kerbitat.capture.live.loaders import Feeding, LoopStep
 from kerbitat.capture.live.modules import ModuleWatch
 from kerbitat.capture.live.recorder import ProfilerRefused, Recorder
+from kerbitat.capture.loading import Loader, LoaderWatch
 from kerbitat.capture.timing.settling import FEWEST, has_settled
 from kerbitat.errors import CaptureError
 from kerbitat.record import Profile
@@ -31,13 +34,18 @@ class Sample(Struct, frozen=True):
     wall_ms: float
     host_ms: float
     allocations: int | None  # not counted in every step
+    wait_ms: float = 0.0  # for data loaders, which is part of both times
+    draws: Counter[Loader] = field(default_factory=Counter)
 
 
 class Capture:
     """The state of one capture. After `steps` or `window` has run out or been closed, `result` gives the profile."""
 
-    def __init__(self, cuda: Cuda, selection: Selection, samples: list[Sample] | None = None) -> None:
+    def __init__(
+        self, cuda: Cuda, selection: Selection, samples: list[Sample] | None = None, loaders: LoaderWatch | None = None
+    ) -> None:
         self.cuda, self.selection = cuda, selection
+        self._loaders = loaders.loaders if loaders else []
         self.samples = samples or []
         self.warnings: list[str] = []
         self._was_profiled = Recorder.has_run and not samples
@@ -76,7 +84,7 @@ class Capture:
         while not (len(self.samples) >= _IN_LOCKSTEP if in_lockstep else self._has_enough(most_timed)):
             # In batches: the work of judging them would otherwise slow a short step that follows it.
             yield from self._time(max(1, len(self.samples) // 10))
-        walls = [sample.wall_ms for sample in self.samples]
+        walls = [sample.wall_ms - sample.wait_ms for sample in self.samples]
         if len(walls) >= FEWEST and not has_settled(walls):
             self.warnings.append(
                 f"The step's time had not settled after {len(walls)} steps: it went from {walls[0]:.3g} to "
@@ -102,11 +110,22 @@ class Capture:
         spent_s = sum(walls) / 1e3
         if len(walls) >= 3 and (spent_s > _PATIENCE_S or len(walls) >= 5 * most_timed):
             return True
-        return (spent_s >= _TIMED_S or len(walls) >= most_timed) and has_settled(walls)
+        if self._loaders and self.samples and self._feeding().needs_more_steps():
+            return False
+        fed = [sample.wall_ms - sample.wait_ms for sample in self.samples]
+        return (spent_s >= _TIMED_S or len(walls) >= most_timed) and has_settled(fed)
+
+    def _feeding(self) -> Feeding:
+        return Feeding([LoopStep(sample.wall_ms, sample.wait_ms, sample.draws) for sample in self.samples])
+
+    def _loaded_so_far(self) -> tuple[float, Counter[Loader]]:
+        waited_s = sum(loader.waited_s for loader in self._loaders)
+        return waited_s, Counter({loader: loader.draws for loader in self._loaders})
 
     def _time(self, count: int) -> Steps:
         cuda, before = self.cuda, self.cuda.allocations()
         for number in range(count):
+            waited_before_s, draws_before = self._loaded_so_far()
             cuda.synchronize()
             start = cuda.clock()
             yield
@@ -114,7 +133,10 @@ class Capture:
             cuda.synchronize()
             end = cuda.clock()
             allocations = None if number else cuda.allocations() - before
-            self.samples.append(Sample((end - start) * 1e3, (returned - start) * 1e3, allocations))
+            waited_s, draws = self._loaded_so_far()
+            wall_ms, host_ms = (end - start) * 1e3, (returned - start) * 1e3
+            wait_ms = min((waited_s - waited_before_s) * 1e3, host_ms)
+            self.samples.append(Sample(wall_ms, host_ms, allocations, wait_ms, draws - draws_before))
 
     def _record(self, count: int | None, rehearse: bool) -> Generator[None, None, int]:
         """Record `count` steps, or as many as come. Returns the tensors allocated in them."""
@@ -182,16 +204,19 @@ class Capture:
         return Profile(origin="live", warnings=[f"{self._refusal} Only the step's time and memory were measured."])
 
     def _add_times(self, profile: Profile) -> None:
-        samples = self._settled()
-        profile.step_ms = step_ms = self.step_ms
+        profile.loading, profile.loader_wait_ms = self._feeding().result()
+        timed = [_fed(sample) for sample in self.samples] if profile.loader_wait_ms else self.samples
+        samples = timed[-len(self._settled()) :]
+        step_ms = median(sample.wall_ms for sample in samples)
+        profile.step_ms = step_ms + profile.loader_wait_ms
         profile.host_ms = median(sample.host_ms for sample in samples)
         mean_ms = fmean(sample.wall_ms for sample in samples)
         if abs(mean_ms / step_ms - 1) > 0.15:
             profile.warnings.append(
-                f"Steps vary: their median is {step_ms:.3g} ms, which is used, and their mean {mean_ms:.3g} ms. A "
-                "data loader that falls behind, or inputs of varying size, would do that."
+                f"Steps vary: their median is {step_ms:.3g} ms, which is used, and their mean {mean_ms:.3g} ms. Inputs "
+                "of varying size would do that, or work in every few steps, which a dry run (--dry) counts."
             )
-        early_ms = median(sample.wall_ms for sample in self.samples[: max(len(self.samples) // 4, 3)])
+        early_ms = median(sample.wall_ms for sample in timed[: max(len(timed) // 4, 3)])
         if step_ms > 1.2 * early_ms:
             profile.warnings.append(
                 f"The step slowed from {early_ms:.3g} to {step_ms:.3g} ms while it was timed, and the latter is used. "
@@ -203,3 +228,8 @@ class Capture:
                 "The profiler had already run in this process, which leaves launches up to a third slower. "
                 "Time a launch-bound step in a new process."
             )
+
+
+def _fed(sample: Sample) -> Sample:
+    """The step as it would have run with its batches at hand."""
+    return Sample(sample.wall_ms - sample.wait_ms, sample.host_ms - sample.wait_ms, sample.allocations)

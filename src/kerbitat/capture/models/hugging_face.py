@@ -11,12 +11,12 @@ import transformers
 from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 
-from kerbitat.capture.dry.patches import Patches
 from kerbitat.capture.dry.session import Session
-from kerbitat.capture.dry.tape import describe_error
+from kerbitat.capture.failures import describe_error
 from kerbitat.capture.models.inputs import Inputs, inputs_for, positions_of, token_ids
 from kerbitat.capture.models.recipe import Recipe
 from kerbitat.capture.models.steps import class_loss, prepare, running, training_step
+from kerbitat.capture.patches import Patches
 from kerbitat.errors import InputError
 from kerbitat.record import Profile
 

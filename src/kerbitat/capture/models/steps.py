@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from kerbitat.capture.dry.session import Session
-from kerbitat.capture.dry.tape import describe_error
+from kerbitat.capture.failures import describe_error
 from kerbitat.capture.models.recipe import Recipe
 from kerbitat.errors import CaptureError, KerbitatError
 

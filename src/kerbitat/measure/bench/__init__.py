@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from kerbitat.capture.failures import describe_failure
 from kerbitat.capture.live import cuda
-from kerbitat.capture.script import describe_failure
 from kerbitat.capture.timing.timer import HostTimer
 from kerbitat.errors import CaptureError, InputError
 from kerbitat.measure.bench import interpreter

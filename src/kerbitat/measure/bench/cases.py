@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from kerbitat.capture.script import describe_failure
+from kerbitat.capture.failures import describe_failure
 from kerbitat.capture.timing import values
 from kerbitat.errors import CaptureError, InputError
 

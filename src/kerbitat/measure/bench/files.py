@@ -9,7 +9,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kerbitat.capture.script import Script, as_main, describe_failure
+from kerbitat.capture.failures import describe_failure
+from kerbitat.capture.script import Script, as_main
 from kerbitat.errors import CaptureError, InputError
 
 _MODULE = "kerbitat_benchmarked"

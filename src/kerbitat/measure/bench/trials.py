@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from kerbitat.capture.script import describe_failure
+from kerbitat.capture.failures import describe_failure
 from kerbitat.capture.timing import values
 from kerbitat.capture.timing.timer import HostTimer, Run
 from kerbitat.errors import CaptureError

@@ -3,13 +3,13 @@
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from kerbitat.capture.guard import Protection, Workspace, workspace_for
 from kerbitat.errors import CaptureError, InputError
 from kerbitat.readers import load
 from kerbitat.readers.ncu import metrics_to_collect
@@ -35,22 +35,32 @@ _STDERR = 2
 
 
 def collect_counters(
-    script: "Script", selection: Selection, steps: str | None, by: str, say: Callable[[str], None]
+    script: "Script",
+    selection: Selection,
+    steps: str | None,
+    by: str,
+    say: Callable[[str], None],
+    protection: Protection,
 ) -> Profile:
     """Run the script under ncu. Only the selected kernels of `steps` (from 1, or "all") are measured."""
     script.check()
     if selection.region:
         raise InputError("ncu cannot see PyTorch's regions. With --counters, choose by --kernel and --launches.")
-    span = None if steps == "all" else Span.parse(steps, "steps") if steps else _SETTLED_STEP
+    span = None if steps == "all" or by == "script" else Span.parse(steps, "steps") if steps else _SETTLED_STEP
     ncu = find_tool("ncu")
     if ncu is None:
         raise CaptureError(f"Counters need Nsight Compute, and `ncu` is not on the path. Install it. {_WITHOUT}")
-    profile, reached = _run(ncu, script, selection, span, by)
+
+    def run(span: Span | None) -> tuple[Profile | None, bool]:
+        with workspace_for(protection, say) as workspace:
+            return _run(ncu, script, selection, span, by, workspace)
+
+    profile, reached = run(span)
     if span and not reached:
         if steps:
             raise CaptureError(f"{script.name} ended before step {span.first}. Choose earlier steps, or --window all.")
         say(f"{script.name} has no step that repeats. Running it again, to measure from its start.")
-        profile, _ = _run(ncu, script, selection, None, by)
+        profile, _ = run(None)
     if profile is None:
         asked = f" matching {' or '.join(map(repr, selection.patterns))}" if selection.patterns else ""
         place = f" numbered {selection.launches.first:,} or more" if selection.launches else ""
@@ -91,23 +101,24 @@ def _as_regex(pattern: str) -> str:
     return "".join(map(one, pattern))
 
 
-def _run(ncu: str, script: "Script", selection: Selection, span: Span | None, by: str) -> tuple[Profile | None, bool]:
+def _run(
+    ncu: str, script: "Script", selection: Selection, span: Span | None, by: str, workspace: Workspace
+) -> tuple[Profile | None, bool]:
     """The kernels that were measured, if any, and whether the script reached the first step of `span`."""
-    with tempfile.TemporaryDirectory(prefix="kerbitat-") as folder:
-        log, reached = Path(folder, "counters.csv"), Path(folder, "reached")
-        job = msgspec.json.encode((script, span, str(reached), by)).decode()
-        worker = [sys.executable, "-m", "kerbitat.capture.counted", job]
-        command = [ncu, "--log-file", str(log), *_ncu_options(selection, from_start=span is None), *worker]
-        status = subprocess.run(command, stdout=_STDERR, check=False).returncode
-        text = log.read_bytes() if log.exists() else b""
-        if has_table(text):
-            profile = load(log)
-            if status:
-                profile.warnings.append(f"{script.name} or ncu failed with status {status}; launches may be missing.")
-            return profile, True
-        errors = " ".join(re.findall(r"==ERROR== *(.*)", text.decode(errors="replace")))[:400]
-        if remedy := next((remedy for sign, remedy in _REMEDIES.items() if sign in errors), None):
-            raise CaptureError(f"{remedy} {_WITHOUT}")
+    log, reached = Path(workspace.folder, "counters.csv"), Path(workspace.folder, "reached")
+    job = msgspec.json.encode((script, span, str(reached), by, workspace)).decode()
+    worker = [sys.executable, "-m", "kerbitat.capture.counted", job]
+    command = [ncu, "--log-file", str(log), *_ncu_options(selection, from_start=span is None), *worker]
+    status = subprocess.run(command, stdout=_STDERR, check=False).returncode
+    text = log.read_bytes() if log.exists() else b""
+    if has_table(text):
+        profile = load(log)
         if status:
-            raise CaptureError(f"{script.name} failed under ncu: {errors or f'status {status}'}. See its output above.")
-        return None, reached.exists()
+            profile.warnings.append(f"{script.name} or ncu failed with status {status}; launches may be missing.")
+        return profile, True
+    errors = " ".join(re.findall(r"==ERROR== *(.*)", text.decode(errors="replace")))[:400]
+    if remedy := next((remedy for sign, remedy in _REMEDIES.items() if sign in errors), None):
+        raise CaptureError(f"{remedy} {_WITHOUT}")
+    if status:
+        raise CaptureError(f"{script.name} failed under ncu: {errors or f'status {status}'}. See its output above.")
+    return None, reached.exists()

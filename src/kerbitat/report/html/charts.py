@@ -15,7 +15,7 @@ COLOURS = 11  # in the style sheet, beside grey
 _USUAL = {
     name: index
     for names in (
-        "compute memory host transfer communication",
+        "compute memory host transfer communication data",
         "forward backward",
         "gemm convolution host transfer communication elementwise attention reduction normalisation",
         "weights gradients optimizer activations temporaries",

@@ -1,0 +1,93 @@
+"""Cuts a stretch of the tape out as a profile of its own."""
+
+from bisect import bisect_right
+from itertools import accumulate
+
+import numpy as np
+from msgspec.structs import replace
+
+from kerbitat.capture.dry.allocations import allocations_of
+from kerbitat.capture.dry.history import Pass, batch_of
+from kerbitat.capture.dry.storages import Block
+from kerbitat.record import Call, Op, Profile, Settings
+
+Ranges = tuple[range, ...]  # of ops, in order
+
+_LASTING = ("weights", "optimizer")  # These are freed only because the script ends.
+
+
+class Cutter:
+    """Made once the ops that it is to cut have all run."""
+
+    def __init__(self, calls: list[Call], ops: list[Op], blocks: list[Block], passes: list[Pass]) -> None:
+        self._calls, self._ops, self._passes = calls, ops, passes
+        self._blocks = [block for block in blocks if block.nbytes]
+        self._first = np.fromiter((block.first_op for block in self._blocks), np.int64, len(self._blocks))
+        self._last = np.fromiter((min(block.last_op, len(ops)) for block in self._blocks), np.int64, len(self._blocks))
+        nbytes = np.fromiter((block.nbytes for block in self._blocks), np.float64, len(self._blocks))
+        born = np.bincount(self._first, nbytes, len(ops) + 2)
+        freed = np.bincount(np.maximum(self._last, self._first) + 1, nbytes, len(ops) + 2)
+        self._held_bytes = np.cumsum(born - freed)
+        self._bytes_before = np.append(0.0, np.cumsum(born))
+        self._pass_starts = [one.first_op for one in passes]
+
+    def peak_bytes(self, ranges: Ranges) -> float:
+        """The storages' own bytes, with no workspaces and no rounding: enough to tell which stretch is the fullest."""
+        return max((float(self._held_bytes[one.start : one.stop].max()) for one in ranges if one), default=0.0)
+
+    def allocated_bytes(self, ranges: Ranges) -> float:
+        """All that is allocated on the way, which is a measure of the work."""
+        return float(sum(self._bytes_before[one.stop] - self._bytes_before[one.start] for one in ranges))
+
+    def passes_in(self, ranges: Ranges) -> list[Pass]:
+        found = []
+        for one in ranges:
+            first, end = (bisect_right(self._pass_starts, position - 1) for position in (one.start, one.stop))
+            found += self._passes[first:end]
+        return found
+
+    def has_gpu_work(self, ranges: Ranges) -> bool:
+        return any(self._calls[self._ops[index].call].tensors for one in ranges for index in one)
+
+    def profile(self, ranges: Ranges, name: str, settings: Settings) -> Profile:
+        kept: dict[int, int] = {}
+        ops = [
+            replace(op, call=kept.setdefault(op.call, len(kept)))
+            for one in ranges
+            for op in self._ops[one.start : one.stop]
+        ]
+        calls = [self._calls[index] for index in kept]
+        batch = batch_of(self.passes_in(ranges))
+        return Profile(
+            origin="dry",
+            name=name,
+            settings=settings,
+            calls=calls,
+            ops=ops,
+            allocations=allocations_of(self._blocks_in(ranges), calls, ops),
+            batch=batch.samples or None,
+            tokens=batch.tokens or None,
+        )
+
+    def _blocks_in(self, ranges: Ranges) -> list[Block]:
+        """Those that live during the ranges, with their lives counted in the ranges' own ops."""
+        starts, offsets = [one.start for one in ranges], [0, *accumulate(map(len, ranges))]
+        begin, end = ranges[0].start, ranges[-1].stop
+
+        def ops_before(position: int) -> int:
+            index = bisect_right(starts, position) - 1
+            return offsets[index] + min(position - starts[index], len(ranges[index]))
+
+        is_alive = np.zeros(len(self._blocks), bool)
+        for one in ranges:
+            last_birth = one.stop if one.stop == len(self._ops) else one.stop - 1
+            is_alive |= (self._first <= last_birth) & (np.maximum(self._last, self._first) >= one.start)
+        blocks = []
+        for block in map(self._blocks.__getitem__, np.flatnonzero(is_alive).tolist()):
+            if block.last_op < begin:  # Freed before the first op, as zero_grad does.
+                continue
+            outlives = block.last_op >= end or (block.last_op == end - 1 and block.category in _LASTING)
+            first_op = -1 if block.first_op < begin else ops_before(block.first_op)
+            last_op = -1 if outlives else ops_before(block.last_op + 1) - 1
+            blocks.append(replace(block, first_op=first_op, last_op=last_op))
+        return blocks
