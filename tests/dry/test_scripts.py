@@ -96,12 +96,12 @@ def test_a_pretrained_model_fetches_no_kernel_from_the_hub(run, switch, tmp_path
 
 @pytest.mark.parametrize(
     ("lengths", "warnings"),
-    [((9, 30, 20), ["9 to 30 tokens"]), ((9, 9, 9), [])],
+    [("itertools.cycle((9, 30, 20))", ["9 to 30 tokens"]), ("itertools.repeat(9)", []), ("(9, 30, 20)", [])],
 )
 def test_batches_of_uneven_length_are_warned_of(run, lengths, warnings):
     profile = run(
         "model = torch.nn.Embedding(10, 8).cuda()\n"
-        f"{ADAM}for length in {lengths}:\n"
+        f"import itertools\n{ADAM}for length in {lengths}:\n"
         "    x = torch.ones(4, length, dtype=torch.long).cuda()\n"
         "    train(adam)"
     )

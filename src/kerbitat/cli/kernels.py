@@ -89,7 +89,11 @@ def command(
             profile = _record(script, protection, selection, window, by, counters)
     else:
         wrong = {"--counters": counters or None, "--window": window, "--by": by, "A second argument": arguments or None}
-        wrong |= {"--no-guard": no_guard or None, "--writable": bool(writable) or None, "--traceback": traceback or None}
+        wrong |= {
+            "--no-guard": no_guard or None,
+            "--writable": bool(writable) or None,
+            "--traceback": traceback or None,
+        }
         _refuse(wrong, f"a script (.py, or -m), and {source} is taken as a recording; choose its step with --step")
         profile = open_recording(source, gpu, split)
     if output:

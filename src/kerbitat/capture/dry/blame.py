@@ -52,7 +52,9 @@ def _is_bug(error: Exception) -> bool:
     if trace is None or author_of(trace.tb_frame.f_code.co_filename) is not Author.KERBITAT:
         return False
     instruction = dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]]
-    is_refusal = isinstance(error, OSError) or type(error) is RuntimeError  # by the system or PyTorch, of the code's call
+    is_refusal = (
+        isinstance(error, OSError) or type(error) is RuntimeError
+    )  # by the system or PyTorch, of the code's call
     return instruction not in _PASSING_ON and not is_refusal
 
 

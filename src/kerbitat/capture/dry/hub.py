@@ -1,31 +1,47 @@
-"""Transformers swaps layers for compiled kernels from the hub when it sees a GPU, and they cannot run without one."""
+"""Transformers swaps layers for compiled kernels, from the hub or a package, that cannot run without a GPU."""
 
+import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
+
+from kerbitat.capture.dry.tape import Tape
+from kerbitat.capture.patches import Patches
 
 _SWITCH = "USE_HUB_KERNELS"
 LEFT_OUT = (
     "With the kernels package installed, transformers may fuse some layers with kernels from the hub. "
     "The dry run uses PyTorch's own ops, which can be slower and need more memory."
 )
+_SIGNS_OF_A_REFERENCE_PATH = ("fast path is not available", "falling back to its reference")
+_REFERENCE_PATH = (
+    "Some layers are priced on transformers' slow reference path. With their own kernels installed (mamba-ssm, "
+    "causal-conv1d or flash-linear-attention) they are much faster, and need less memory."
+)
 
 
-@contextmanager
-def hub_kernels_off() -> Iterator[bool]:
-    """Yields whether they would have been on."""
-    before = os.environ.get(_SWITCH)
-    os.environ[_SWITCH] = "NO"
-    try:
-        yield before is None or before.upper() in ("1", "ON", "TRUE", "YES")
-    finally:
-        if before is None:
-            os.environ.pop(_SWITCH, None)
-        else:
-            os.environ[_SWITCH] = before
+def turn_hub_kernels_off(patches: Patches) -> bool:
+    """Returns whether they would have been on."""
+    were_on = os.environ.get(_SWITCH, "YES").upper() in ("1", "ON", "TRUE", "YES")
+    patches.set_variable(_SWITCH, "NO")
+    return were_on
+
+
+def note_reference_paths(tape: Tape, patches: Patches) -> None:
+    """Transformers logs this only once in a process, and not at all when it has been told to be quiet."""
+
+    def warning_once(original: Any, logger: logging.Logger, message: object, *args: Any, **kwargs: Any) -> None:
+        if any(sign in str(message) for sign in _SIGNS_OF_A_REFERENCE_PATH):
+            tape.notes[_REFERENCE_PATH] = None
+        original(logger, message, *args, **kwargs)
+
+    def install(_: object) -> None:
+        patches.wrap(logging.Logger, "warning_once", warning_once)
+
+    patches.when_imported("transformers.utils.logging", install)
 
 
 def takes_hub_kernels(modules: Iterable[nn.Module]) -> bool:

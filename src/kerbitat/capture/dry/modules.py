@@ -25,6 +25,10 @@ def _batch_orders(module: nn.Module) -> list[bool]:
     return [m.batch_first for m in module.modules() if isinstance(m, nn.RNNBase | nn.MultiheadAttention)]
 
 
+def _is_one_image(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.is_floating_point() and item.dim() == 3 and item.size(0) in (1, 3)
+
+
 class Modules:
     def __init__(self, dispatcher: Dispatcher, patches: Patches) -> None:
         self._run, self._patches = dispatcher, patches
@@ -146,7 +150,7 @@ class Modules:
             inputs = _tensors_inside(
                 [*args, *(kwargs[name] for name in sorted(kwargs, key=lambda n: "input" not in n))]
             )
-            inherited, size = run.tags_of(inputs), self._input_of(module, inputs)
+            inherited, size = run.tags_of(inputs), self._input_of(module, args, inputs)
             trainable = next((id(weight) for weight in module.parameters() if weight.requires_grad), None)
         del inputs
         first_op, run.is_in_pass = len(run.tape.ops), True
@@ -187,10 +191,12 @@ class Modules:
             for tensor in tensors_in(vars(layer).values()):
                 self._run.ledger.label(tensor, "kv_cache")
 
-    def _input_of(self, module: nn.Module, inputs: list[torch.Tensor]) -> Input:
+    def _input_of(self, module: nn.Module, args: Any, inputs: list[torch.Tensor]) -> Input:
         first = next((tensor for tensor in inputs if self._run.ledger.place(tensor) is Place.GPU), None)
         if first is None or first.dim() < 2:
             return Input()
+        if args and isinstance(args[0], list | tuple) and all(map(_is_one_image, args[0])):  # as detectors take them
+            return Input(len(args[0]))
         orders = _batch_orders(module) if first.dim() <= 3 else []
         axis = 1 if orders and not any(orders) else 0
         if first.dim() == 2 and first.dtype in (torch.int32, torch.int64):

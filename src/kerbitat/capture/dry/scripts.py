@@ -105,15 +105,24 @@ class _Recording:
             if self._by != "script":
                 self._warnings.append(f"{name} has no step that repeats, so all of its GPU work is taken as one.")
             return 1
-        steps = steps_between(history, begin, ends)
-        if is_training:
-            Sorter(history, self._run.tape.grad_was_on).sort(steps)
-        hurried_from = self._watch.hurried_from or end
-        watched = [step for step in steps if step.ops.stop <= hurried_from]
-        outline.add("setup", range(begin))
-        outline.add_steps(watched, steps[len(watched) :], has_ended and self._watch.hurried_from is None)
+        *steps, tail = steps_between(history, begin, [*ends, end])
         has_left_loop = has_ended or bool(self._late_failure) or self._watch.was_cut_between_steps
-        outline.add("after_loop" if has_left_loop else "warm_up", range(ends[-1], end))
+        if is_training:
+            sorter = Sorter(history, self._run.tape.grad_was_on)
+            sorter.sort(steps)
+            if has_ended:
+                sorter.sort_tail(tail)
+        was_hurried = self._watch.hurried_from is not None
+        watched = [step for step in steps if step.ops.stop <= (self._watch.hurried_from or end)]
+        hurried = steps[len(watched) :]
+        outline.add("setup", range(begin))
+        outline.add_steps(watched, hurried, has_ended and not was_hurried)
+        if was_hurried:
+            outline.add_validations(watched, [*hurried, tail])
+        else:
+            outline.add_validations([*watched, tail], [])
+        for ops in tail.own_ops:
+            outline.add("after_loop" if has_left_loop else "warm_up", ops)
         if is_training and len(watched) == 1:
             self._warnings.append(
                 f"{name} ran one step, which also made the optimizer's state. Later steps need more memory: "

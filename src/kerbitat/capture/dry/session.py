@@ -23,6 +23,7 @@ from kerbitat.capture.dry.flash_attention import install_flash_attention
 from kerbitat.capture.dry.history import batch_of, training_lengths
 from kerbitat.capture.dry.modules import Modules
 from kerbitat.capture.dry.operators import tensors_in
+from kerbitat.capture.dry.paging import install_paging
 from kerbitat.capture.dry.replay import Replayer
 from kerbitat.capture.dry.weights import install_weights
 from kerbitat.capture.guard import Guard
@@ -117,8 +118,10 @@ class Session:
         install_checkpoints(run, patches, self._guard if self._saves_placeholders else None)
         install_weights(run, patches, self._guard)
         install_flash_attention(run, patches)
+        install_paging(run, patches)
+        hub.note_reference_paths(run.tape, patches)
         patches.set_variable("MPLBACKEND", "Agg")  # A window would wait to be closed.
-        self._wants_hub_kernels = patches.enter_context(hub.hub_kernels_off())
+        self._wants_hub_kernels = hub.turn_hub_kernels_off(patches)
         private.record_triton_kernels(patches, run.record_triton)
         self._modules.install()
         private.ignore_devices_in_checkpoints(patches)
@@ -144,7 +147,7 @@ class Session:
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         """A function mode is off while it handles `backward()`, but checkpoints and hooks run user code in there."""
         with private.no_function_modes():
-            self.run.history.learned_from |= self.run.tags_of(tensors_in(roots))
+            self.run.history.learned_from |= self.run.tags_of([private.unwrapped(root) for root in tensors_in(roots)])
         with self._devices:
             out = original(roots, *args, **kwargs)
         self._modules.after_backward()

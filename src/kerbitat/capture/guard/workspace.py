@@ -138,12 +138,17 @@ def _settle(workspace: Workspace, protection: Protection) -> str:
     return _summary(workspace, held)
 
 
+def _short(path: str, working_folder: str) -> str:
+    if is_inside(path, working_folder):
+        return os.path.relpath(path, working_folder)
+    home = os.path.expanduser("~")
+    return os.path.join("~", os.path.relpath(path, home)) if is_inside(path, home) else path
+
+
 def _summary(workspace: Workspace, changes: list[Change]) -> str:
     parts = []
     for kind, verb in (("changed", "changing"), ("removed", "removing"), ("new", "creating")):
-        paths = [
-            change.path.removeprefix(workspace.working_folder + os.sep) for change in changes if change.kind == kind
-        ]
+        paths = [_short(change.path, workspace.working_folder) for change in changes if change.kind == kind]
         if paths:
             more = f" and {len(paths) - _NAMED_PATHS:,} more" if len(paths) > _NAMED_PATHS else ""
             parts.append(f"{verb} {', '.join(paths[:_NAMED_PATHS])}{more}")

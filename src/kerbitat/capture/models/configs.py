@@ -12,6 +12,7 @@ MAX_DEPTH = 32
 MAX_LAYERS = 4096
 # Implementations and backbones can be named by a hub repository, which transformers would fetch.
 _UNTRUSTED = ("auto_map", "custom_pipelines", "custom_generate", "kernel_config", "use_kernels")
+_FLOAT_TAG = "__float__"  # transformers 5 writes the numbers that JSON lacks as {"__float__": "Infinity"}
 _PRETRAINED = ("use_pretrained_backbone", "pretrained")
 
 
@@ -75,6 +76,8 @@ def _as_data(value: Any, name: str, depth: int = 0) -> Any:
         return [_as_data(item, name, depth + 1) for item in value]
     if not isinstance(value, dict):
         return value
+    if value.keys() == {_FLOAT_TAG} and value[_FLOAT_TAG] in ("Infinity", "-Infinity", "NaN"):
+        return float(value[_FLOAT_TAG])
     kept = {}
     for key, item in value.items():
         if key.endswith(("layers", "n_layer")) and isinstance(item, int) and item > MAX_LAYERS:

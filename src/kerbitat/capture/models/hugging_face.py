@@ -44,8 +44,11 @@ def _config_and_class(name: str, settings: dict[str, Any]) -> tuple[Any, Any]:
             return config, kind
     for head in _HEADS:
         if type(config) in (mapping := getattr(modeling_auto, f"MODEL{head}_MAPPING")):
-            kind = mapping[type(config)]
-            return config, kind[0] if isinstance(kind, tuple | list) else kind
+            kinds = mapping[type(config)]
+            kind = kinds[0] if isinstance(kinds, tuple | list) else kinds
+            text_config = config.get_text_config()
+            takes_text_config = kind.config_class is type(text_config)  # the language model of a multimodal type
+            return text_config if takes_text_config else config, kind
     raise InputError(f"{name} does not say which model it is for. Name the class under `architectures`.")
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -97,6 +98,18 @@ class Sorter:
             for passes, room in idle_runs[id(step)]:
                 self._take_out(step, passes, room, is_routine)
 
+    def sort_tail(self, tail: Step) -> None:
+        """After the last step, only passes over a held-out loader are a validation."""
+        for loader, passes in groupby(list(tail.passes), partial(self._loader_behind, tail)):
+            if loader is not None and loader not in self.training_loaders:
+                fed = list(passes)
+                draws = [draw for draw in tail.draws if draw.loader is loader and draw.position < fed[-1].end_op]
+                tail.validations.append(Validation(range(fed[0].first_op, fed[-1].end_op), draws))
+
+    def _loader_behind(self, step: Step, one: Pass) -> Loader | None:
+        draw = self._draw_before(one)
+        return draw.loader if draw and draw.position >= step.ops.start else None
+
     def _draw_before(self, one: Pass) -> Draw | None:
         index = bisect_left(self._draw_positions, one.first_op + 1) - 1
         return self._history.draws[index] if index >= 0 else None
@@ -114,8 +127,7 @@ class Sorter:
 
     def _take_out(self, step: Step, passes: list[Pass], room: range, is_routine: bool) -> None:
         ops = self._extent(passes, room)
-        draw = self._draw_before(passes[0])
-        fed_by = draw.loader if draw and draw.position >= step.ops.start else None
+        fed_by = self._loader_behind(step, passes[0])
         is_held_out = fed_by is not None and fed_by not in self.training_loaders
         is_training_mode = all(one.is_training for one in passes)
         runs_trained_model = any(one.trainable in self._history.optimized for one in passes)

@@ -68,13 +68,12 @@ class Outline:
         self.pieces += [Piece("short_batch", step.own_ops, 1 / len(short)) for step in short]
         if short:
             self.every_steps["short_batch"] = _mean_gap([steps.index(step) for step in short])
-        self._add_validations(steps, hurried)
 
     def _add_warm_up(self, step: Step) -> None:
         for ops in step.own_ops:
             self.add("warm_up", ops)
 
-    def _add_validations(self, steps: list[Step], hurried: list[Step]) -> None:
+    def add_validations(self, steps: list[Step], hurried: list[Step]) -> None:
         """One that was hurried stands for its loader's whole length, and counts only where no other was seen."""
         in_full = [(position, one) for position, step in enumerate(steps[1:], 1) for one in step.validations]
         cut_short = [one for step in hurried for one in step.validations]
