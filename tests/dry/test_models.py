@@ -163,3 +163,21 @@ def test_an_image_too_small_for_the_model_is_explained():
     pytest.importorskip("torchvision")
     with pytest.raises(KerbitatError, match="Check the sizes"):
         dry_run_model("torchvision:alexnet", image_size=8)
+
+
+def test_a_state_space_model_as_transformers_saves_it_runs_and_its_slow_path_is_said(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    settings = transformers.Mamba2Config(hidden_size=768, num_heads=24, n_groups=1, num_hidden_layers=1, vocab_size=800)
+    (tmp_path / "config.json").write_text(
+        json.dumps(settings.to_dict() | {"time_step_limit": [0.0, {"__float__": "Infinity"}]})
+    )
+    assert read_config(str(tmp_path), from_hub=False)["time_step_limit"] == [0.0, float("inf")]
+    for _ in range(2):  # Transformers itself says so only once.
+        assert "slow reference path" in dry_run_model(tmp_path, sequence=64)["prefill"].warnings[0]
+
+
+@pytest.mark.parametrize("model_type", ["llama4", "qwen3_5"])
+def test_a_multimodal_type_with_no_class_named_gets_its_language_model(config, model_type):
+    text = {"num_hidden_layers": 4, "vocab_size": 1000}
+    prefill = dry_run_model(config({"model_type": model_type, "text_config": text}), sequence=16)["prefill"]
+    assert calls(prefill, "mm")[-1].outputs[0].shape[-1] == 1000

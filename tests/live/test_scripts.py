@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from textwrap import dedent
 
@@ -251,3 +252,22 @@ def test_what_cannot_start_is_refused_in_one_line(no_gpu, cli, arguments, messag
     done = cli("profile", *arguments)
     assert (done.code, done.err.count("\n")) == (2, 1)
     assert message in done.err
+
+
+def test_a_loader_that_falls_behind_gives_the_mean_step_and_is_the_bound(profile_of, fake, monkeypatch):
+    monkeypatch.setattr(fake, "clock", time.perf_counter)
+    done = profile_of(
+        """
+        import time
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self): return 10**6
+            def __getitem__(self, index): return time.sleep(0.15) or index
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in torch.utils.data.DataLoader(Slow(), num_workers=3):
+            model(x).sum().backward()
+            optimizer.step()
+        """
+    )
+    prediction = kerbitat.predict(done.profile, "A100")
+    assert (prediction.bound, prediction.loading.workers) == ("data", 3)
+    assert prediction.step_ms > 0.9 * 150 / 3  # Two steps in three do not wait, so their median is far less.

@@ -3,6 +3,7 @@
 import gc
 import os
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -59,6 +60,7 @@ class StepFinder:
         self._on_step = on_step
         self._optimizers: Rounds | None = None
         self._modules = Rounds()
+        self._older_optimizers = weakref.WeakSet(_live_optimizers())  # as of an earlier run in this process
         self._pid = os.getpid()  # a data loader's forked workers inherit the hooks
         self._hooks, self._module_hook = ExitStack(), ExitStack()
 
@@ -76,11 +78,14 @@ class StepFinder:
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
 
+    def _own_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [optimizer for optimizer in _live_optimizers() if optimizer not in self._older_optimizers]
+
     def _after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if self._optimizers is None:
             self.by = "optimizer"
             self._module_hook.close()
-            self._optimizers = Rounds(map(id, _live_optimizers()))
+            self._optimizers = Rounds(map(id, self._own_optimizers()))
         if self._optimizers.ends_with(id(optimizer)):
             self._end_step(self._optimizers.count)
 
@@ -102,7 +107,7 @@ class StepFinder:
             return
         self._module_hook.close()
         ended = self._modules.ends_with(id(module))
-        if ended and self.by == "auto" and self._modules.count <= TRIAL_ROUNDS and _live_optimizers():
+        if ended and self.by == "auto" and self._modules.count <= TRIAL_ROUNDS and self._own_optimizers():
             self.by, self.steps = "optimizer", 0
             return
         self._await_module()

@@ -1,6 +1,7 @@
 """Cuts a stretch of the tape out as a profile of its own."""
 
 from bisect import bisect_right
+from collections import Counter
 from itertools import accumulate
 
 import numpy as np
@@ -45,6 +46,10 @@ class Cutter:
             first, end = (bisect_right(self._pass_starts, position - 1) for position in (one.start, one.stop))
             found += self._passes[first:end]
         return found
+
+    def op_counts(self, ranges: Ranges) -> frozenset[tuple[str, int]]:
+        names = (self._calls[op.call].name for one in ranges for op in self._ops[one.start : one.stop])
+        return frozenset(Counter(names).items())
 
     def has_gpu_work(self, ranges: Ranges) -> bool:
         return any(self._calls[self._ops[index].call].tensors for one in ranges for index in one)

@@ -79,6 +79,7 @@ class Overlay:
         while pending:
             name = pending.pop()
             if name == os.pardir:
+                os.stat(os.path.join(trail[-1].actual, ""))  # It has to be a folder.
                 del trail[max(len(trail) - 1, 1) :]
                 continue
             entry = self._entry(trail[-1], name)

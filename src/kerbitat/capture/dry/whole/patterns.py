@@ -1,12 +1,16 @@
 """What repeats among a script's steps, and so which of those that were watched make up the mean step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
+from math import lcm
+from typing import NamedTuple, TypeVar
 
 from kerbitat.capture.dry.cutting import Ranges
 from kerbitat.capture.dry.tape import Tape
 from kerbitat.record import Call
+
+K = TypeVar("K", bound=Hashable)
 
 WARM_UP_STEPS = 2  # The first makes the optimizer's state, and loops often log or check something after it.
 
@@ -34,7 +38,7 @@ class Signatures:
         return hash(tuple((by_call[op.call], op.replayed) for one in ranges for op in ops[one.start : one.stop]))
 
 
-def positions_by_kind(kinds: Sequence[Hashable]) -> dict[Hashable, list[int]]:
+def positions_by_kind(kinds: Sequence[K]) -> dict[K, list[int]]:
     positions = defaultdict(list)
     for position, kind in enumerate(kinds):
         positions[kind].append(position)
@@ -47,23 +51,50 @@ def is_overdue(positions: list[int], steps: int) -> bool:
     return steps - 1 - positions[-1] > longest_gap + (1 if len(positions) > 1 else 0)
 
 
-def counted_steps(kinds: Sequence[Hashable], shapes: Sequence[int], has_ended: bool) -> list[int]:
-    """The steps whose mean is that of a long run. `kinds` tell steps apart by their ops, and `shapes` by all.
+class Kind(NamedTuple):
+    """What a step does, whatever its shapes."""
+
+    generates: bool
+    op_counts: frozenset[tuple[str, int]]
+
+    def contains(self, other: "Kind") -> bool:
+        return self.generates >= other.generates and Counter(dict(self.op_counts)) >= Counter(dict(other.op_counts))
+
+    @property
+    def size(self) -> tuple[bool, int]:
+        return self.generates, sum(count for _, count in self.op_counts)
+
+
+def counted_steps(kinds: Sequence[Kind], shapes: Sequence[int], has_ended: bool) -> list[int]:
+    """The steps whose mean is that of a long run. `shapes` tell apart the steps of one kind.
 
     They are whole periods of whatever recurs. Left out are the warm-up and, unless the script was seen to its end,
     kinds of step that have stopped coming.
     """
     if len(kinds) <= WARM_UP_STEPS:
         return [len(kinds) - 1]
-    positions = positions_by_kind(kinds)
-    is_second_unique = positions[kinds[1]] == [1]
-    first = 2 if is_second_unique else 1
-    stale = {kind for kind, found in positions.items() if not has_ended and is_overdue(found, len(kinds))}
+    first = 2 if kinds.count(kinds[1]) == 1 else 1
+    occurrences = _occurrences(kinds)
+    stale = {kind for kind, found in occurrences.items() if not has_ended and is_overdue(found, len(kinds))}
     counted = [position for position in range(first, len(kinds)) if kinds[position] not in stale]
-    periods = [_period(found, len(kinds)) for kind, found in positions.items() if kind not in stale]
-    period = max(*periods, _exact_period([shapes[position] for position in counted]))
-    whole = len(counted) // period * period
-    return counted[len(counted) - whole :] if whole else counted
+
+    heaviest_first = sorted(occurrences.keys() - stale, key=lambda kind: kind.size, reverse=True)
+    gaps = [_period(occurrences[kind], len(kinds)) for kind in heaviest_first]
+    period = 1
+    for gap in (*gaps, _exact_period([shapes[position] for position in counted])):
+        if lcm(period, gap) <= len(counted):
+            period = lcm(period, gap)
+    return counted[len(counted) % period :]
+
+
+def _occurrences(kinds: Sequence[Kind]) -> dict[Kind, list[int]]:
+    """Where two periods meet, as when a step that generates also logs, that rarer kind stands for each of them."""
+    exact = positions_by_kind(kinds)
+    occurrences = {}
+    for kind, found in exact.items():
+        rarer = (other for other in exact if len(exact[other]) < len(found) and other.contains(kind))
+        occurrences[kind] = sorted(chain(found, *(exact[other] for other in rarer)))
+    return occurrences
 
 
 def _period(positions: list[int], steps: int) -> int:

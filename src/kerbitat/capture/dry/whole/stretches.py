@@ -1,13 +1,13 @@
 """From all that a script did to one profile: its usual step, and beside it every other stretch of the run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from kerbitat.capture.dry.cutting import Cutter, Ranges
 from kerbitat.capture.dry.history import History, batch_of
-from kerbitat.capture.dry.whole.patterns import Signatures, counted_steps
+from kerbitat.capture.dry.whole.patterns import Kind, Signatures, counted_steps
 from kerbitat.capture.dry.whole.steps import Step, Validation
 from kerbitat.capture.loading import Loader
 from kerbitat.record import Loading, Profile, Settings, Stretch
@@ -44,11 +44,9 @@ class Outline:
     def add_steps(self, steps: list[Step], hurried: list[Step], has_ended: bool) -> None:
         short = _short_steps(steps)
         full = [step for step in steps if step not in short]
-        kinds: list[Hashable] = [(self._signatures.of_names(step.own_ops), bool(step.generations)) for step in full]
-        if len(full) > 2 and full[0].generations:  # The first step differs from all others, but shows the period.
-            kinds[0] = next(
-                (kind for kind, step in zip(kinds[1:], full[1:], strict=True) if step.generations), kinds[0]
-            )
+        kinds = [Kind(bool(step.generations), self._cutter.op_counts(step.own_ops)) for step in full]
+        if kinds[0].generates:  # The first step differs from all others, but shows the period.
+            kinds[0] = next((kind for kind in kinds[1:] if kind.generates), kinds[0])
         shapes = [self._signatures.of_shapes(step.own_ops) for step in full]
         self.counted = [full[position] for position in counted_steps(kinds, shapes, has_ended)]
         counted, counted_shapes = set(self.counted), {shapes[full.index(step)] for step in self.counted}
