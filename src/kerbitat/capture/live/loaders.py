@@ -59,12 +59,13 @@ class Feeding:
 
     def result(self) -> tuple[list[Loading], float]:
         """The loaders, and the mean wait for them. That is zero if it is short enough to count as the host's work."""
-        steps = (self._starved_steps() if self._may_starve() else None) or self._steps
-        wait_ms = fmean(step.wait_ms for step in steps)
-        is_notable = wait_ms > _NOTABLE * self._fed_ms
         slowest = max(self._rates, key=self._load_ms, default=None)
         if slowest is None:
             return [], 0.0
+        steps = (self._starved_steps() if self._may_starve() else None) or self._steps
+        least_wait_ms = self._load_ms(slowest) - self._fed_ms if slowest.workers else 0.0  # once the queue has drained
+        wait_ms = max(fmean(step.wait_ms for step in steps), least_wait_ms)
+        is_notable = wait_ms > _NOTABLE * self._fed_ms
         if is_notable and self._may_starve() and slowest.workers:  # The pace of the loop is that of this loader.
             batch_ms = (self._fed_ms + wait_ms) * slowest.workers / self._rates[slowest]
             return [Loading(batch_ms, self._rates[slowest], slowest.workers)], wait_ms
