@@ -27,15 +27,16 @@ MAX_MEMORY_ERROR = 0.03
 MAX_TIME_ERROR = 0.10
 COLD_STEPS = 6
 STARVED = """
-import torch, torchvision
+import time, torch, torchvision
 class Images(torch.utils.data.Dataset):
     def __len__(self): return 128 * 66
     def __getitem__(self, index):
-        return torch.nn.functional.interpolate(torch.rand(1, 3, 500, 500), 224, mode="bicubic")[0], index % 1000
+        time.sleep(0.003)  # as for a file on a network disk
+        return torch.zeros(3, 224, 224, dtype=torch.uint8), index % 1000
 model = torchvision.models.resnet50().cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for images, labels in torch.utils.data.DataLoader(Images(), batch_size=128, num_workers=3, pin_memory=True):
-    torch.nn.functional.cross_entropy(model(images.cuda()), labels.cuda()).backward()
+    torch.nn.functional.cross_entropy(model(images.cuda().float()), labels.cuda()).backward()
     optimizer.step()
     optimizer.zero_grad()
 """

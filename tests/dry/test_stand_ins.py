@@ -122,3 +122,15 @@ def test_reduce_overhead_replays_a_cuda_graph(dry, fullgraph):
     compiled = f"model = torch.compile(model, mode='reduce-overhead', fullgraph={fullgraph})\n"
     profile = dry(compiled + "while True: train(batch(8))")
     assert [op.replayed for op in profile.ops if profile.calls[op.call].name == "aten::addmm"] == [True, True]
+
+
+def test_a_sample_of_guessed_positions_is_no_larger_than_asked_for(dry):
+    profile = dry(
+        """
+        rows = model(batch(2000))
+        chosen = torch.zeros(2000, dtype=torch.bool, device="cuda")
+        chosen[torch.where(rows[:, 0] > 0)[0][:128]] = True
+        model(rows[chosen])
+        """
+    )
+    assert calls(profile, "addmm")[-1].tensor(1).shape == (128, 4096)

@@ -23,6 +23,7 @@ _SIZED_BY_VALUES = {
 _READS = {"aten::_local_scalar_dense", "aten::equal", "aten::allclose"}
 _MAX_REAL_BYTES = 1 << 20  # Larger floating-point tensors that come back to the host stay without data.
 _MAX_TRIAL_BYTES = 1 << 28
+_MAX_GUESSED_POSITIONS = 1 << 20
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -84,6 +85,9 @@ def _size_by_values(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[s
     if all(map(run.values.is_known, tensors_in(args))):
         for tensor, values in zip(tensors_in([out]), tensors_in([real]), strict=True):
             run.values.keep(tensor, values, guessed)
+    elif schema.name == "aten::nonzero" and 0 < out.numel() <= _MAX_GUESSED_POSITIONS:
+        # Code that goes on to sample some of these positions then gets no more than it asks for.
+        run.values.keep(out, torch.ones(source.shape, dtype=torch.bool, device=CPU).nonzero(), guessed=True)
     return out
 
 
