@@ -1,0 +1,59 @@
+"""The shipped model and the rules name the same features. One that the model lacks would be dropped silently."""
+
+from collections import Counter, defaultdict
+
+import pytest
+
+from fit.recordings import read_recordings
+from kerbitat.cost.fusion import fuse
+from kerbitat.cost.model import model
+from kerbitat.cost.modelled import Lowered
+from kerbitat.cost.parts import Target
+from kerbitat.cost.shapeless import shapeless_part
+from kerbitat.gpus import find
+from kerbitat.record import Tensor, make_call
+from tests.snapshot.cases import ROOT, SOURCES, profile_of
+
+NETWORKS = ("gemm", "convolution", "attention", "rnn", "layout", "pointwise", "rows", "kernel")
+RARE = 30  # The fit leaves out a tag that it has hardly seen.
+NEVER_MEASURED = {"attention": {"fp32"}, "kernel": {"runs in fp8"}}
+ONLY_IN_PUBLISHED_TABLES = ("minimum", "triu", "xlogy", "smooth_l1_loss")
+
+
+@pytest.fixture(scope="module")
+def features():
+    """How many of the measured calls and kernels have each feature, by network."""
+    recordings = [one for path in (ROOT / "fit" / "measurements").glob("sweep_*") for one in read_recordings(path)]
+    samples = [sample for recording in recordings for sample in recording.samples[::3]]
+    profiles = list(map(profile_of, SOURCES))
+    calls = {sample.call for sample in samples} | {call for one in profiles for call in (*one.calls, *fuse(one))}
+    calls |= {make_call(f"aten::{name}", Tensor((9, 9), "float32")) for name in ONLY_IN_PUBLISHED_TABLES}
+    kernels = [kernel for owner in (*samples[::4], *profiles) for kernel in owner.kernels[:300]]
+
+    h100 = find("H100")
+    parts = [
+        part
+        for gpu in map(find, ("H100", "A100", "P100"))
+        for call in calls
+        for part in Lowered(call).parts(Target(gpu))
+    ]
+    parts += [shapeless_part(kernel, kernel.duration_us + 1, h100, Target(h100)) for kernel in kernels]
+    found = defaultdict(Counter)
+    for part in parts:
+        found[part.network].update(name for name, _ in part.features if not name.startswith("word "))
+    return found
+
+
+def fitted_on(network):
+    return {name for name in map(str, model().parameters[f"{network}.inputs"]) if not name.startswith("word ")}
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_some_rule_gives_each_feature_that_the_model_was_fitted_on(features, network):
+    assert fitted_on(network) - set(features[network]) == set()
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_model_knows_each_feature_that_the_rules_give(features, network):
+    common = {name for name, count in features[network].items() if count >= RARE}
+    assert common - fitted_on(network) == NEVER_MEASURED.get(network, set())
