@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fit.observations import Observation, Run
-from kerbitat.cost.architectures import KIN, architecture_of
+from kerbitat.cost.architectures import KERNEL_GROUPS, kernel_groups_of
 from kerbitat.cost.hardware import NETWORKS, Sheets, likeness, sheets_of, supply_of, traits_of
 from kerbitat.cost.model import feature_matrix
 from kerbitat.cost.parts import PRECISIONS, Part
@@ -46,7 +46,7 @@ class Sites:
         gpus, self.harnesses = [gpu for gpu, _ in sites], sorted({harness for _, harness in sites} - {""})
         self.index = {site: i for i, site in enumerate(sites)}
         self.sheets = Sheets(*map(floats, sheets_of(gpus)))
-        self.kin = floats([[group in architecture_of(gpu).kin for group in KIN] for gpu in gpus])
+        self.kin = floats([[group in kernel_groups_of(gpu) for group in KERNEL_GROUPS] for gpu in gpus])
         self.near = floats(likeness(traits_of(gpus), measured_traits))
         self.harness = floats([[harness == other for other in self.harnesses] for _, harness in sites])
 

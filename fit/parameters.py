@@ -4,7 +4,7 @@ from math import log
 
 import numpy as np
 
-from kerbitat.cost.architectures import GROUPS, KIN
+from kerbitat.cost.architectures import GROUPS, KERNEL_GROUPS
 from kerbitat.cost.hardware import FACTORS, NETWORKS
 from kerbitat.cost.model import SUMMARY
 from kerbitat.cost.physics import OUTPUTS, SHIFTED, Array
@@ -50,7 +50,7 @@ def network_parameters(network: str, inputs: list[str], features: Array, rng: np
 
 def shared_parameters() -> dict[str, Array]:
     return {
-        "shifts": np.zeros((len(KIN), len(NETWORKS), 1 + SUMMARY, SHIFTED)),
+        "shifts": np.zeros((len(KERNEL_GROUPS), len(NETWORKS), 1 + SUMMARY, SHIFTED)),
         "limits": np.array([(*FLOORS.get(network, USUAL_FLOORS), log(2.0)) for network in NETWORKS]),
         "factors.all": np.array([log(START.get(name, 1.0)) for name in FACTORS]),
         "factors.groups": np.zeros((len(GROUPS), len(FACTORS))),

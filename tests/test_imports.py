@@ -11,13 +11,16 @@ from kerbitat.cli.app import COMMANDS
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
-OPEN_TO_ALL = {"errors", "files", "display"}
+OPEN_TO_ALL = {"errors", "files", "display", "notices", "precision", "version"}
 BASE = {"record", "gpus"}
 LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "cluster", "measure"}
 MAY_IMPORT = {
     "errors": set(),
     "files": set(),
-    "display": {"report"},
+    "display": set(),
+    "notices": set(),
+    "precision": set(),
+    "version": set(),
     "record": set(),
     "gpus": set(),
     "readers": BASE,
@@ -29,10 +32,10 @@ MAY_IMPORT = {
     "report": LIBRARY - {"readers", "capture"},
     "cli": LIBRARY | {"report"},
     "compat": LIBRARY,
-    "__init__": set(),
+    "__init__": {"report"},
     "__main__": {"cli"},
 }
-ONLY_INSIDE_FUNCTIONS = {("display", "report")}
+ONLY_INSIDE_FUNCTIONS = {("__init__", "report")}
 NEED_TORCH = {"torch", "torchvision", "timm", "transformers", "triton"}
 
 
@@ -78,7 +81,7 @@ def test_imports_run_one_way():
         ("kerbitat/cost/x.py", "from ..simulate import predict"),
         ("kerbitat/gpus/x.py", "from kerbitat import cost"),
         ("kerbitat/cli/x.py", "def f():\n    import torch.cuda"),
-        ("kerbitat/display.py", "import kerbitat.report.html"),
+        ("kerbitat/__init__.py", "import kerbitat.report.html"),
     ],
 )
 def test_a_wrong_import_is_noticed(path, text):

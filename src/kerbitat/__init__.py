@@ -7,9 +7,11 @@ kerbitat costs nothing and never imports torch.
 from importlib import import_module
 from typing import Any
 
+from kerbitat import display
 from kerbitat.errors import KerbitatError
+from kerbitat.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 _HOMES = {
     "load": "readers",
@@ -47,3 +49,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _render_in_notebook(result: object) -> str | None:
+    from kerbitat.report.html.notebook import fragment
+
+    return fragment(result)
+
+
+display.set_renderer(_render_in_notebook)

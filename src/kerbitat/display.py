@@ -1,15 +1,22 @@
-"""Lets results show themselves in a notebook. Any package may import this: `report` loads only when one is shown."""
+"""Lets results show themselves in a notebook, without knowing how: the package's top level sets the renderer."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
+Renderer = Callable[[object], str | None]
+
+_renderer: Renderer | None = None
+
+
+def set_renderer(renderer: Renderer) -> None:
+    global _renderer
+    _renderer = renderer
 
 
 def repr_html(result: object) -> str | None:
     """Assign this to a result type's `_repr_html_`."""
-    from kerbitat.report.html.notebook import fragment
-
-    return fragment(result)
+    return _renderer(result) if _renderer else None
 
 
 class Results(list[T]):

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from kerbitat.cost import model_id, price_calls
 from kerbitat.cost.calibration import calibrated
-from kerbitat.gpus import find, store
+from kerbitat.gpus import find
+from kerbitat.gpus.user import store
 from kerbitat.measure.calibration import fit
 from kerbitat.record import make_call
 from kerbitat.record.sweep import Point, Trial, decode_sweep
@@ -82,7 +83,7 @@ def test_a_file_made_for_another_model_is_fitted_again(cli, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version":1', '"version":2', "Upgrade"),
+        ('"version":1', '"version":3', "Upgrade"),
         ('"trials":[', '"trials":[7,', "measurements in"),
         ('"sms":132', '"sms":0', "streaming multiprocessors"),
         ("}]}}", "", "damaged"),

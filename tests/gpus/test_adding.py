@@ -4,11 +4,15 @@ import random
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import kerbitat
 from kerbitat import KerbitatError
-from kerbitat.gpus import current, find, identify, read_prices, store
-from kerbitat.gpus.adding import read_file
+from kerbitat.cost.collectives import fabric_of
+from kerbitat.gpus import current, find, identify, read_prices
+from kerbitat.gpus.spec import PLATFORM_FIELDS
+from kerbitat.gpus.user import store
+from kerbitat.gpus.user.adding import read_file
 
 SAMPLES = Path(__file__).parent / "samples"
 SHEET = (SAMPLES / "sheet.toml").read_text()
@@ -110,3 +114,21 @@ def test_mutated_files_give_a_result_or_a_refusal(tmp_path, name, read):
         with contextlib.suppress(KerbitatError):
             accepted += bool(read(tmp_path / name))
     assert 0 < accepted < 300
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_capped_card_keeps_its_own_links(version):
+    card = find("H100 NVL")
+    stored = json.loads(store.encode(store.GpuFile(gpu=replace(card, name="H100 NVL at 300 W", tdp_w=300))))
+    if version == 1:
+        stored["gpu"] = {field: value for field, value in stored["gpu"].items() if field not in PLATFORM_FIELDS}
+    capped = store.decode(json.dumps(stored | {"version": version}), "capped.json").gpu
+    assert fabric_of(capped) == fabric_of(card)
+    assert fabric_of(capped).link == "pcie"
+
+
+def test_a_sheet_can_state_its_board_and_links(tmp_path):
+    sheet = 'name = "X1"\nlike = "H100"\nboard = "Gaming"\nlink = "mesh"\ngpus_per_node = 4\n'
+    (tmp_path / "x1.toml").write_text(sheet)
+    gpu = read_file(tmp_path / "x1.toml")[0].gpu
+    assert (gpu.board, fabric_of(gpu).link, fabric_of(gpu).domain) == ("gaming", "mesh", 4)

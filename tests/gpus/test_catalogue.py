@@ -5,7 +5,7 @@ import pytest
 
 from kerbitat.errors import UnknownGpuError
 from kerbitat.gpus import Gpu, find, identify, shipped
-from kerbitat.gpus.validation import FIELDS, check
+from kerbitat.gpus.user.validation import FIELDS, check
 
 GIB = 2**30
 

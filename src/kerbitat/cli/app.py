@@ -16,9 +16,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-import kerbitat
 from kerbitat.errors import KerbitatError
 from kerbitat.report.text import plain
+from kerbitat.version import VERSION
 
 COMMANDS = {
     "predict": "Predict a step's time, memory and cost on other GPUs.",
@@ -126,7 +126,7 @@ class _Grouped(TyperCommand):
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"kerbitat {kerbitat.__version__}")
+        print(f"kerbitat {VERSION}")
         raise typer.Exit
 
 

@@ -53,8 +53,8 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add a GPU from its spec sheet or its calibration."""
-    from kerbitat.gpus.adding import install, read_file
     from kerbitat.gpus.entries import listing_of
+    from kerbitat.gpus.user.adding import install, read_file
     from kerbitat.measure.calibration import up_to_date
     from kerbitat.report.gpus import show_blocks
 
@@ -67,7 +67,7 @@ def add(
 @app.command()
 def remove(name: Name, as_json: Json = False) -> None:
     """Remove a GPU that you added."""
-    from kerbitat.gpus.adding import remove
+    from kerbitat.gpus.user.adding import remove
 
     gpu, restored = remove(name)
     said = f"Removed {gpu.name}.{' The one that ships with kerbitat is in use again.' if restored else ''}"

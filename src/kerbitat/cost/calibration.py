@@ -11,8 +11,8 @@ from kerbitat.cost.costs import BASES, FAMILIES, Floats
 from kerbitat.cost.hardware import FACTORS
 from kerbitat.cost.model import model, model_id
 from kerbitat.cost.modelled import price_calls
-from kerbitat.gpus import store
 from kerbitat.gpus.spec import CALIBRATION_TERMS, Gpu
+from kerbitat.gpus.user import store
 from kerbitat.record.sweep import Trial, decode_sweep
 
 Factors = tuple[tuple[str, float], ...]

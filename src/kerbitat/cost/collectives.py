@@ -6,7 +6,6 @@ GPUs' share of a node's network. Congestion and oversubscribed switches are not 
 """
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -25,6 +24,7 @@ CONSTANTS_FILE = Path(__file__).with_name("collectives.json")
 
 _PCIE_GB_S = {3: 15.75, 4: 31.5, 5: 63.0, 6: 121.0}  # 16 lanes, each way
 _NIC_GB_S = {7: 6.25, 8: 25.0, 9: 50.0}  # per GPU in the DGX of each generation
+_CARD_NIC_GB_S = 3.125  # chosen: 200 Gb/s for a machine with eight PCIe cards
 
 Constants = Mapping[str, float]
 
@@ -81,16 +81,15 @@ def fitted() -> Constants:
 def fabric_of(
     gpu: Gpu, gpus_per_node: int | None = None, network_gb_s_per_node: float | None = None, link: str | None = None
 ) -> Fabric:
-    """The node that this GPU is usually sold in. Cards that need a bridge for NVLink are taken to have none."""
+    """The machine that this GPU is usually sold in, unless the arguments say otherwise."""
     generation = gpu.compute_capability[0]
-    on_board = gpu.nvlink_gb_s >= 150 and not re.search(r"PCIe|NVL$", gpu.name, re.IGNORECASE)
-    rack = on_board and gpu.name.startswith("GB")  # NVL72
-    node = gpus_per_node or (4 if rack else 8)
-    network_gb_s = network_gb_s_per_node or node * (_NIC_GB_S[min(max(generation, 7), 9)] if on_board else 3.125)
-    link = link or ("pcie" if not on_board else "switch" if generation >= 8 else "mesh")
+    node = gpus_per_node or gpu.gpus_per_node
+    nic_gb_s = _CARD_NIC_GB_S if gpu.link == "pcie" else _NIC_GB_S[min(max(generation, 7), 9)]
+    network_gb_s = network_gb_s_per_node or node * nic_gb_s
+    link = link or gpu.link
     if link == "pcie":
         return Fabric(link, _PCIE_GB_S[min(max(gpu.pcie_gen, 3), 6)], node, node, network_gb_s, generation)
-    return Fabric(link, gpu.nvlink_gb_s, 72 if rack else node, node, network_gb_s, generation)
+    return Fabric(link, gpu.nvlink_gb_s, gpu.nvlink_domain or node, node, network_gb_s, generation)
 
 
 def wire_share(op: str, gpus: ArrayLike) -> Floats:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kerbitat.cost.architectures import GROUPS, KIN, architecture_of, groups_of
+from kerbitat.cost.architectures import GROUPS, KERNEL_GROUPS, groups_of, kernel_groups_of
 from kerbitat.cost.physics import Array, Parameters, Supply, sustained
+from kerbitat.gpus import architecture
 from kerbitat.gpus.spec import CALIBRATION_TERMS, Gpu
 
 FACTORS = (*CALIBRATION_TERMS, "vector_power", "tensor_power", "sm_power")
@@ -59,7 +60,9 @@ def sheets_of(gpus: Sequence[Gpu]) -> Sheets:
         column("sms"),
         column("boost_mhz"),
     )
-    rates = np.array([architecture_of(gpu)[1:3] for gpu in gpus])
+    rates = np.array(
+        [(a.fp32_flops_per_cycle, a.half_flops_per_cycle) for a in (architecture(g.compute_capability) for g in gpus)]
+    )
     per_cycle = rates[:, _UNIT] / _ENERGY
     return Sheets(
         peak=np.log(tflops * 1e6),
@@ -68,7 +71,7 @@ def sheets_of(gpus: Sequence[Gpu]) -> Sheets:
         sms=sms,
         clock=np.log(mhz),
         watts_each_sm=np.log(watts / (sms * mhz / 1e3)),
-        process=np.log([architecture_of(gpu).process_nm / 5 for gpu in gpus]),
+        process=np.log([architecture(gpu.compute_capability).process_nm / 5 for gpu in gpus]),
         bandwidth=np.log(column("bandwidth_gb_s") * 1e3),
         l2=np.log(column("l2_mb") * 2**20),
         groups=np.array([[group in own for group in GROUPS] for own in map(groups_of, gpus)], dtype=float),
@@ -77,7 +80,7 @@ def sheets_of(gpus: Sequence[Gpu]) -> Sheets:
 
 def traits_of(gpus: Sequence[Gpu]) -> Array:
     """[G, TRAITS] Where each GPU stands among others: two kinds by number, then five rates as logarithms."""
-    kinds = [(KIN.index(architecture_of(gpu).kin[-1]), GROUPS.index(groups_of(gpu)[-1])) for gpu in gpus]
+    kinds = [(KERNEL_GROUPS.index(kernel_groups_of(gpu)[-1]), GROUPS.index(groups_of(gpu)[-1])) for gpu in gpus]
     rates = [
         (g.sms * g.boost_mhz, g.fp32_tflops, g.fp16_tflops or g.fp32_tflops, g.tdp_w, g.bandwidth_gb_s) for g in gpus
     ]

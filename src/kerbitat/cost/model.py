@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kerbitat.cost.architectures import KIN, architecture_of
+from kerbitat.cost.architectures import KERNEL_GROUPS, kernel_groups_of
 from kerbitat.cost.hardware import FACTORS, NETWORKS, likeness, traits_of
 from kerbitat.cost.parts import Part
 from kerbitat.cost.physics import OUTPUTS, Array, correct
@@ -50,7 +50,9 @@ class Model:
 
     def shifts(self, gpu: Gpu, outputs: Array, network: Array) -> Array:
         """How this GPU's architecture moves each part's math, SM, DRAM and latency terms."""
-        table = self.parameters["shifts"][[KIN.index(group) for group in architecture_of(gpu).kin]].sum(0)[network]
+        table = self.parameters["shifts"][[KERNEL_GROUPS.index(group) for group in kernel_groups_of(gpu)]].sum(0)[
+            network
+        ]
         return np.einsum("ps,pso->po", np.tanh(outputs[:, len(OUTPUTS) :]), table[:, 1:]) + table[:, 0]
 
     def own_factors(self, gpus: Sequence[Gpu]) -> Array:

@@ -1,4 +1,4 @@
-"""The limits of one SM, by compute capability, and how many blocks of a kernel they let run at once."""
+"""The limits and rates of one SM, by compute capability, and how many blocks of a kernel they let run at once."""
 
 from functools import cache, lru_cache
 from typing import Literal
@@ -21,6 +21,13 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
 
     compute_capability: tuple[int, int]
     name: str
+    # The groups of architectures whose kernels behave alike, the narrowest last. The cost model has a shift for each,
+    # so that a GPU that was never measured borrows from its relatives. A new group needs a refit.
+    kernel_groups: tuple[str, ...]
+    fp32_flops_per_cycle: int  # of one SM, at the architecture's full rate
+    half_flops_per_cycle: int
+    process_nm: int  # An older process spends more energy on each FLOP.
+    stacked_memory: bool = False  # HBM
     threads: int
     blocks: int
     shared_kib: int
@@ -43,14 +50,14 @@ class Occupancy(msgspec.Struct, frozen=True):
 
 
 @cache
-def _architectures() -> list[Architecture]:
+def architectures() -> list[Architecture]:
     return msgspec.convert(shipped_entries("architectures.toml", "architecture"), list[Architecture])
 
 
 @cache
 def architecture(compute_capability: tuple[int, int]) -> Architecture:
     """The architecture with this compute capability, or else the newest one before it."""
-    known = _architectures()
+    known = architectures()
     return next((entry for entry in reversed(known) if entry.compute_capability <= compute_capability), known[0])
 
 

@@ -3,18 +3,11 @@
 import os
 from functools import cache, cached_property, lru_cache
 
-import msgspec
-
 from kerbitat.errors import UnknownGpuError
-from kerbitat.gpus import names, slices, store
-from kerbitat.gpus.reading import shipped_entries
+from kerbitat.gpus import names, slices
+from kerbitat.gpus.built_in import shipped
 from kerbitat.gpus.spec import Gpu
-
-
-@cache
-def shipped() -> tuple[Gpu, ...]:
-    """The GPUs that come with kerbitat, in the order of their ids."""
-    return msgspec.convert(shipped_entries("catalogue.toml", "gpu"), tuple[Gpu, ...])
+from kerbitat.gpus.user import store
 
 
 class _Known:

@@ -39,6 +39,8 @@ def slice_of(whole: Gpu, units: int, memory_gb: int, sms: int) -> Gpu | None:
         l2_mb=whole.l2_mb * memory,
         tdp_w=whole.tdp_w * compute,
         nvlink_gb_s=0.0,
+        link="pcie",
+        nvlink_domain=0,
         **{peak: getattr(whole, peak) * compute for peak in PEAKS},
         id=-1,
         enum_name="",

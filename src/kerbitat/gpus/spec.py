@@ -1,6 +1,16 @@
 """What is known of one GPU."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+from kerbitat.precision import Precision
+
+# Gaming boards boost past their rated clock, and server boards with GDDR spend some of its bandwidth on ECC.
+Board = Literal["server", "workstation", "gaming"]
+# "switch": NVSwitch. "mesh": NVLinks from GPU to GPU. A card that needs a bridge for NVLink is taken to have none.
+Link = Literal["switch", "mesh", "pcie"]
+PLATFORM_FIELDS = ("board", "link", "gpus_per_node", "nvlink_domain")
 
 # Factors on time that measuring a GPU can correct; 1.0 is what its spec sheet alone predicts. The first seven scale
 # one resource in every op, and the rest the arithmetic of one family of ops.
@@ -41,6 +51,10 @@ class Gpu(Struct, frozen=True, kw_only=True, cache_hash=True):
     fp8_tflops: float = 0.0
     nvlink_gb_s: float = 0.0  # per direction
     pcie_gen: int = 4
+    board: Board = "server"
+    link: Link = "pcie"  # to the other GPUs of the machine that it is usually sold in
+    gpus_per_node: int = 8  # in that machine
+    nvlink_domain: int = 0  # GPUs on one NVLink fabric, where that spans several machines
     calibration: tuple[tuple[str, float], ...] = ()  # pairs of a calibration term and its factor
     calibrated_for: str = ""  # the cost model that those factors were fitted to
     id: int = -1  # its value in GPU_TYPE; -1 for a GPU that does not ship with kerbitat
@@ -49,3 +63,17 @@ class Gpu(Struct, frozen=True, kw_only=True, cache_hash=True):
     current: bool = False  # people rent or buy it today, so it is predicted when no target is named
     sources: tuple[str, ...] = ()
     unverified: tuple[str, ...] = ()  # fields that no source confirms
+
+    @property
+    def fp64_peak_tflops(self) -> float:
+        return max(self.fp64_tflops, self.fp64_tensor_tflops)
+
+    def peak_tflops(self, precision: Precision) -> float:
+        """Zero if the GPU lacks that precision."""
+        return float(getattr(self, precision.peak_field))
+
+    def runs_as(self, precision: Precision) -> Precision:
+        """The precision itself, or what it falls back to on this GPU."""
+        while precision.fallback and not self.peak_tflops(precision):
+            precision = precision.fallback
+        return precision

@@ -15,10 +15,10 @@ from kerbitat.cost.calibration import Points, calibrated
 from kerbitat.cost.costs import FAMILIES, Floats
 from kerbitat.errors import CaptureError
 from kerbitat.files import write_atomically
-from kerbitat.gpus import store
-from kerbitat.gpus.properties import from_properties
 from kerbitat.gpus.spec import CALIBRATION_TERMS, Gpu
-from kerbitat.gpus.store import GpuFile
+from kerbitat.gpus.user import store
+from kerbitat.gpus.user.properties import from_properties
+from kerbitat.gpus.user.store import GpuFile
 from kerbitat.record.sweep import Sweep, decode_sweep
 
 _FOLDS = 7  # prime to the number of kinds, which take turns, so that no fold holds all of one kind

@@ -5,7 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from kerbitat.files import PathLike, write_atomically
+from kerbitat.notices import UNCODED, Notice, texts
 from kerbitat.record.calls import Call
+from kerbitat.record.encoding import encode
 from kerbitat.record.events import Allocation, Device, HostCall, Kernel, Op, Region, Settings
 
 Origin = Literal["live", "dry", "kineto", "nsys", "ncu"]
@@ -61,15 +63,24 @@ class Profile(Struct, kw_only=True, omit_defaults=True, dict=True, weakref=True)
     python_events: int = 0  # Python calls recorded (with_stack=True), each of which slowed the host
     rank: int | None = None
     world_size: int = 1
-    weight: float = (
-        1.0  # how often this runs in the mean step; for a stretch of another kind, in one occurrence of that
-    )
+    weight: float = 1.0  # how often this runs in the mean step; for another stretch, in one occurrence of its kind
     count: float = 1.0  # and in all that was watched
     stretches: list[Stretch] = []
     watched: Watched | None = None
     loading: list[Loading] = []
     loader_wait_ms: float = 0.0  # the part of step_ms that only the loaders are the cause of
     warnings: list[str] = []
+    notices: list[Notice] = []  # what is behind those warnings, where that is known
+
+    def warn(self, *notices: Notice) -> None:
+        """For whoever makes the profile."""
+        self.notices += notices
+        self.warnings += texts(notices)
+
+    def all_notices(self) -> list[Notice]:
+        """One for each of `warnings`."""
+        by_text = {notice.text: notice for notice in self.notices}
+        return [by_text.get(text) or UNCODED(text=text) for text in self.warnings]
 
     @property
     def kernel_count(self) -> int:
@@ -87,8 +98,6 @@ class Profile(Struct, kw_only=True, omit_defaults=True, dict=True, weakref=True)
 
     def save(self, path: PathLike) -> None:
         """Write this profile to one file, which `kerbitat.load` reads on any machine."""
-        from kerbitat.record.file import encode  # which needs this class
-
         write_atomically(path, encode(self))
 
     def __repr__(self) -> str:

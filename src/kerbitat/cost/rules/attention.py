@@ -3,12 +3,12 @@
 from math import ceil
 from typing import NamedTuple
 
-from kerbitat.cost.architectures import architecture_of
 from kerbitat.cost.backends import attention_backend
 from kerbitat.cost.parts import TILE, Part, Rule, Target, describe
 from kerbitat.cost.rules import pointwise, rows
 from kerbitat.cost.rules.matmul import matrix_product
 from kerbitat.cost.rules.tensors import NoShapesError, stored_bytes, tensor
+from kerbitat.gpus import architecture
 from kerbitat.record import Call, Tensor, make_call
 
 
@@ -141,7 +141,7 @@ def _attention(call: Call, target: Target) -> list[Part]:
     backend = backends(call, target)[1]
     if backend == "math":
         return _unfused(attention, target)
-    outdated = backend != "cudnn" and architecture_of(target.gpu).half_per_cycle > 2048
+    outdated = backend != "cudnn" and architecture(target.gpu.compute_capability).half_flops_per_cycle > 2048
     return [fused(attention, backend, target.precision(attention.query.dtype, tf32=True), outdated)]
 
 

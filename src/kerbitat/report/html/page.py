@@ -12,11 +12,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-import kerbitat
 from kerbitat.report import units
 from kerbitat.report.blocks import Block, Table
 from kerbitat.report.html.charts import Bars, Chart, Plot, Schedule, ticks
 from kerbitat.report.text import plain, shorten
+from kerbitat.version import VERSION
 
 # These bound a report's size, whatever the size of the recording.
 MOST_ROWS = 200
@@ -106,6 +106,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(shorten=shorten, unbroken=_unbroken, kind=lambda item: type(item).__name__)
     environment.globals.update(
-        style=_asset("style.css"), version=kerbitat.__version__, units=units, ticks=ticks, most_rows=MOST_ROWS
+        style=_asset("style.css"), version=VERSION, units=units, ticks=ticks, most_rows=MOST_ROWS
     )
     return environment

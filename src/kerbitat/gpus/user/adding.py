@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from kerbitat.errors import InputError
 from kerbitat.files import PathLike, write_atomically
-from kerbitat.gpus import names, store
-from kerbitat.gpus.lookup import added, catalogue, find, forget, shipped
+from kerbitat.gpus import names
+from kerbitat.gpus.built_in import shipped
+from kerbitat.gpus.lookup import added, catalogue, find, forget
 from kerbitat.gpus.reading import read_text
-from kerbitat.gpus.sheets import read_sheet
 from kerbitat.gpus.spec import Gpu
-from kerbitat.gpus.store import GpuFile
+from kerbitat.gpus.user import store
+from kerbitat.gpus.user.sheets import read_sheet
+from kerbitat.gpus.user.store import GpuFile
 
 
 def read_file(path: PathLike) -> tuple[GpuFile, list[str]]:

@@ -22,6 +22,8 @@ FIELDS: dict[str, tuple[str, float, float]] = {
     "fp8_tflops": ("dense FP8 TFLOP/s of the tensor cores", 0, 200_000),
     "nvlink_gb_s": ("NVLink GB/s in each direction", 0, 100_000),
     "pcie_gen": ("the PCIe generation", 1, 10),
+    "gpus_per_node": ("the GPUs in the machine that it is usually sold in", 1, 1024),
+    "nvlink_domain": ("the GPUs on one NVLink fabric, where that spans several machines", 0, 4096),
 }
 _LONGEST_NAME = 100
 _MOST_ALIASES = 50
@@ -42,6 +44,8 @@ def check(gpu: Gpu, path: object) -> None:
     major, minor = gpu.compute_capability
     if not (5 <= major < 50 and 0 <= minor < 10):
         raise InputError(f"{path}: compute_capability is {major}.{minor}. Give one from 5.0 on, such as 9.0.")
+    if gpu.link != "pcie" and not gpu.nvlink_gb_s:
+        raise InputError(f'{path}: link = "{gpu.link}" needs NVLink. Give nvlink_gb_s, or link = "pcie".')
     for field in FIELDS:
         check_field(field, getattr(gpu, field), path)
     for term, factor in gpu.calibration:

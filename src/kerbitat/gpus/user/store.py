@@ -10,9 +10,11 @@ from kerbitat.errors import InputError
 from kerbitat.gpus import names
 from kerbitat.gpus.reading import read_text
 from kerbitat.gpus.spec import Gpu
-from kerbitat.gpus.validation import check
+from kerbitat.gpus.user.platform import guess_platform
+from kerbitat.gpus.user.validation import check
 
-FORMAT, VERSION = "kerbitat-gpu", 1
+FORMAT = "kerbitat-gpu"
+VERSION = 2  # Version 1 has no board and no link.
 _NO_SWEEP = b"null"
 
 
@@ -43,13 +45,20 @@ def decode(text: str, path: object) -> GpuFile:
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise InputError(f"{path} does not describe a GPU. Give a spec sheet, or a file from `kerbitat calibrate`.")
-        if header.version != VERSION:
-            raise InputError(f"{path} has version {header.version}, and this kerbitat reads {VERSION}. Upgrade it.")
+        if not 1 <= header.version <= VERSION:
+            raise InputError(
+                f"{path} has version {header.version}, and this kerbitat reads up to {VERSION}. Upgrade it."
+            )
         file = msgspec.json.decode(text, type=GpuFile)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}. Copy it again, or run `kerbitat calibrate` again.") from error
     check(file.gpu, path)
-    return file
+    return _from_version_1(file) if header.version == 1 else file
+
+
+def _from_version_1(file: GpuFile) -> GpuFile:
+    platform = guess_platform(file.gpu.name, file.gpu.compute_capability, file.gpu.nvlink_gb_s)
+    return GpuFile(gpu=msgspec.structs.replace(file.gpu, **platform), sweep=file.sweep)
 
 
 def home() -> str:

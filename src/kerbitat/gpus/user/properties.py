@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from kerbitat.gpus import slices
 from kerbitat.gpus.lookup import lookup
 from kerbitat.gpus.recognition import capped_name, has_properties, variant_name
-from kerbitat.gpus.sheets import complete
 from kerbitat.gpus.spec import Gpu
+from kerbitat.gpus.user.sheets import complete
 
 _ADVERTISED = 1.01  # GB on the box for each GiB that CUDA reports, without ECC
 _NO_POWER_LIMIT = "Its power limit could not be read (that needs nvidia-ml-py), so it is taken as {:.0f} W."

@@ -9,15 +9,22 @@ from typing import Any
 import msgspec
 
 from kerbitat.errors import InputError
-from kerbitat.gpus.lookup import find, shipped
-from kerbitat.gpus.spec import PEAKS, Gpu
-from kerbitat.gpus.validation import FIELDS, check, check_field
+from kerbitat.gpus.built_in import shipped
+from kerbitat.gpus.lookup import find
+from kerbitat.gpus.spec import PEAKS, Board, Gpu, Link
+from kerbitat.gpus.user.platform import guess_platform
+from kerbitat.gpus.user.validation import FIELDS, check, check_field
 
 _VERSION = 1
 _REQUIRED = ("name", "compute_capability", "sms", "boost_mhz", "memory_gb", "bandwidth_gb_s", "l2_mb", "tdp_w")
-_KEYS = ("version", "like", "name", "aliases", "sources", "compute_capability", *FIELDS)
-_MEANINGS = {"name": "as the driver reports it", "compute_capability": "such as 9.0"} | {
-    field: meaning for field, (meaning, _, _) in FIELDS.items()
+_KEYS = ("version", "like", "name", "aliases", "sources", "compute_capability", "board", "link", *FIELDS)
+_CHOICES = {"board": Board, "link": Link}
+_MEANINGS = {
+    "name": "as the driver reports it",
+    "compute_capability": "such as 9.0",
+    "board": "server, workstation or gaming",
+    "link": "switch, mesh or pcie",
+    **{field: meaning for field, (meaning, _, _) in FIELDS.items()},
 }
 _TENSOR_PEAKS = ("tf32_tflops", "bf16_tflops", "fp8_tflops")
 _USABLE_MEMORY = 0.96  # of the advertised size in GiB: the catalogue runs from 0.92, with ECC, to 0.99
@@ -42,7 +49,8 @@ def read_sheet(text: str, path: object) -> tuple[Gpu, list[str]]:
 
 def complete(given: dict[str, Any], path: object) -> Gpu:
     """Fill in what is not given from GPUs of the same architecture, and mark it as unverified."""
-    relatives = _relatives(given["compute_capability"], given["name"])
+    given = guess_platform(given["name"], given["compute_capability"], given.get("nvlink_gb_s", 0.0)) | given
+    relatives = _relatives(given["compute_capability"], given["board"])
     cycles = given["sms"] * given["boost_mhz"]
     guessed: dict[str, Any] = {
         "memory_bytes": int(given["memory_gb"] * 2**30 * _USABLE_MEMORY),
@@ -66,13 +74,13 @@ def _cycles(gpu: Gpu) -> float:
     return gpu.sms * gpu.boost_mhz
 
 
-def _relatives(compute_capability: tuple[int, int], name: str) -> list[Gpu]:
-    """Shipped GPUs of this architecture or else the one before it. GeForce cards have their tensor rate halved."""
+def _relatives(compute_capability: tuple[int, int], board: Board) -> list[Gpu]:
+    """Shipped GPUs of this architecture or else the one before it. Gaming boards have their tensor rate halved."""
     nearest = max(
         (g.compute_capability for g in shipped() if g.compute_capability <= compute_capability), default=(5, 2)
     )
     same = [gpu for gpu in shipped() if gpu.compute_capability == nearest]
-    return [gpu for gpu in same if ("GeForce" in gpu.name) == ("geforce" in name.lower())] or same
+    return [gpu for gpu in same if (gpu.board == "gaming") == (board == "gaming")] or same
 
 
 def _doubts(gpu: Gpu) -> list[str]:
@@ -89,7 +97,9 @@ def _doubts(gpu: Gpu) -> list[str]:
 
 def _inherit(given: dict[str, Any], model: Gpu) -> dict[str, Any]:
     """The fields of `model` under those given. Peaks follow the SMs and the clock, and usable memory the size."""
-    fields = {field: getattr(model, field) for field in ("compute_capability", *FIELDS)}
+    fields = {field: getattr(model, field) for field in ("compute_capability", "board", *FIELDS)}
+    if "nvlink_gb_s" not in given:
+        fields["link"] = model.link
     speed = given.get("sms", model.sms) * given.get("boost_mhz", model.boost_mhz) / _cycles(model)
     if speed != 1:
         fields |= {peak: float(f"{fields[peak] * speed:.4g}") for peak in PEAKS}
@@ -123,12 +133,14 @@ def _value(key: str, value: Any, path: object) -> Any:
     try:
         if key in ("name", "like"):
             return msgspec.convert(value, str).strip()
+        if key in _CHOICES:
+            return msgspec.convert(str(value).strip().lower(), _CHOICES[key])
         if key in ("aliases", "sources"):
             return msgspec.convert([value] if isinstance(value, str) else value, tuple[str, ...])
         if key == "compute_capability":
             parts = value if isinstance(value, list) else f"{value}.0".strip().split(".")[:2]
             return msgspec.convert(parts, tuple[int, int], strict=False)
-        whole = key in ("version", "sms", "memory_bytes", "pcie_gen")
+        whole = key in ("version", "sms", "memory_bytes", "pcie_gen", "gpus_per_node", "nvlink_domain")
         number = msgspec.convert(value, int if whole else float, strict=False)
     except msgspec.ValidationError as error:
         meaning = f" ({_MEANINGS[key]})" if key in _MEANINGS else ""
