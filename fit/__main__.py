@@ -18,7 +18,7 @@ from fit import accuracy, cases, cluster, folds, host, ranges, training  # noqa:
 from fit.observations import Observation  # noqa: E402
 from fit.recordings import Recording  # noqa: E402
 from fit.sources import operators, recorded, timm  # noqa: E402
-from kerbitat.cost.model import SHIPPED  # noqa: E402
+from kerbitat.cost.model.fitted import SHIPPED  # noqa: E402
 from kerbitat.files import write_atomically  # noqa: E402
 
 _STARTED = time.monotonic()

@@ -8,24 +8,15 @@ import torch
 from torch import Tensor
 
 from fit.observations import Observation, Run
-from kerbitat.cost.architectures import KERNEL_GROUPS, kernel_groups_of
-from kerbitat.cost.hardware import NETWORKS, Sheets, likeness, sheets_of, supply_of, traits_of
-from kerbitat.cost.model import feature_matrix
-from kerbitat.cost.parts import PRECISIONS, Part
-from kerbitat.cost.physics import (
-    OUTPUTS,
-    Demand,
-    Parameters,
-    Parts,
-    Terms,
-    carry_over,
-    correct,
-    demand_of,
-    explain,
-    terms_of,
-)
-from kerbitat.cost.table import load_matrix
+from kerbitat.cost.model.anchoring import Anchor, anchor_to, anchored_times_us
+from kerbitat.cost.model.groups import KERNEL_GROUPS, kernel_groups_of
+from kerbitat.cost.model.hardware import PRECISION_INDEX, Sheets, likeness, sheets_of, supply_of, traits_of
+from kerbitat.cost.model.network import NETWORKS, corrections_of, feature_matrix, run_network
+from kerbitat.cost.model.roofline import Counts, Demand, Limits, OpRooflines, Terms, demand_of, log_terms_of
+from kerbitat.cost.model.smooth import Parameters
+from kerbitat.cost.model.table import count_matrix
 from kerbitat.gpus import Gpu
+from kerbitat.ops import Part
 
 Site = tuple[Gpu, str]  # a GPU, and the harness that timed it; "" is a PyTorch step as the product predicts it
 Vocabulary = dict[str, dict[str, int]]
@@ -94,9 +85,9 @@ class Batch:
         self.features = {name: floats(feature_matrix(own, names[name])) for name, own in by_network.items() if own}
         self.row = _indices([rows[part] for part, _, _ in entries])
         self.site, self.op = (_indices([entry[i] for entry in entries]) for i in (1, 2))
-        self.loads = floats(load_matrix(parts))[self.row]
+        self.loads = floats(count_matrix(parts))[self.row]
         self.network = _indices([NETWORKS.index(part.network) for part in parts])[self.row]
-        self.precision = _indices([PRECISIONS.index(part.precision) for part in parts])[self.row]
+        self.precision = _indices([PRECISION_INDEX[part.precision] for part in parts])[self.row]
         self.op_network = _indices([NETWORKS.index(parts[0].network) for parts, _ in ops])
         self.anchor, self.measured = _indices(chosen), floats([time for _, _, time in anchors]).log()
         self.whole = torch.tensor([_keeps_its_kernels(run, o.gpu) for _, o, run in runs])
@@ -105,34 +96,38 @@ class Batch:
             [(o.time_us, o.fixed_us, o.weight, o.launches) for o in observations]
         ).T
 
-    def _parts(self, terms: Terms, demand: Demand, entries: slice, first: int, count: int) -> Parts:
+    def _parts(self, terms: Terms, demand: Demand, entries: slice, first: int, count: int) -> OpRooflines:
         owner = self.op[entries] - first
-        return Parts(
+        return OpRooflines(
             Terms(*(t[entries] for t in terms)), Demand(*(d[entries] for d in demand)), owner, _summing(owner, count)
         )
 
     def predict(self, parameters: Parameters, sites: Sites) -> Outcome:
-        distinct = torch.cat([correct(parameters, name, features, torch) for name, features in self.features.items()])
+        distinct = torch.cat(
+            [run_network(parameters, name, features, torch) for name, features in self.features.items()]
+        )
         outputs = distinct.index_select(0, self.row)
         table = torch.einsum("gk,knso->gnso", sites.kin, parameters["shifts"]).flatten(0, 1)
         table = table.index_select(0, self.site * len(NETWORKS) + self.network)
-        shifts = (outputs[:, len(OUTPUTS) :, None].tanh() * table[:, 1:]).sum(1) + table[:, 0]
-        demand = demand_of(self.loads, outputs, shifts, parameters["limits"].index_select(0, self.network), torch)
+        limits = Limits(*parameters["limits"].index_select(0, self.network).T)
+        demand = demand_of(Counts(*self.loads.T), corrections_of(outputs, table, torch), limits, torch)
         supply = supply_of(
             parameters, sites.sheets, sites.own(parameters), self.site, self.precision, self.network, torch
         )
-        terms, cut = terms_of(demand, supply, torch), self.first_anchor_entry
+        terms, cut = log_terms_of(demand, supply, torch), self.first_anchor_entry
         target = self._parts(terms, demand, slice(cut), 0, self.targets)
         if self.anchors:
             source = self._parts(terms, demand, slice(cut, None), self.targets, self.anchors)
-            nudges, factor = explain(
+            nudges, factor = anchor_to(
                 source, self.measured, parameters["anchor.doubt"][self.op_network[self.targets :]], torch
             )
             *nudges, factor = (torch.cat([x.new_zeros(1), x]).index_select(0, self.anchor) for x in (*nudges, factor))
             carried = parameters["anchor.carried"].index_select(0, self.op_network[: self.targets])
-            times = carry_over(target, nudges, factor, torch.where(self.whole[:, None], 1.0, carried), torch)
+            times = anchored_times_us(
+                target, Anchor(nudges, factor), torch.where(self.whole[:, None], 1.0, carried), torch
+            )
         else:
-            times = target.times(torch)
+            times = target.times_us(torch)
         total = _summing(self.observation, len(self.time))
         predicted = total(sum(times) * self.times) + self.fixed
-        return Outcome((predicted / self.time).log(), total(target.total(target.demand.launches)), distinct)
+        return Outcome((predicted / self.time).log(), total(target.sum_by_op(target.demand.launches)), distinct)

@@ -10,16 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec import structs
 
 import kerbitat
 from fit.families import family_of
 from fit.sources.recorded import read_cases
-from kerbitat.cost import price_dry, price_kernels
+from kerbitat.cost import price_kernels
 from kerbitat.cost.costs import Floats
-from kerbitat.cost.ranges import causes
+from kerbitat.cost.uncertainty import causes
 from kerbitat.gpus import Gpu, find
 from kerbitat.record import Profile
+from kerbitat.simulate.fusion import price_dry
 
 TRACED = ("hopper", "fp32-llm", "timm", "operators")
 DRY = ("dry-hopper", "dry-fp32-llm", "dry-timm")
@@ -96,5 +98,7 @@ def answers(cases: list[Case], chosen: Callable[[Case], bool], model: Path) -> I
         predictions = {p.gpu: p for p in kerbitat.predict_all(profile, [gpu.name for gpu in gpus])}
         for row, (index, gpu) in enumerate(zip(indices, gpus, strict=True)):
             p = predictions[gpu.name]
-            yield Answer(index, p.step_ms, p.low_ms, p.high_ms, p.bound == "host", causes(source, gpu, costs, row))
+            yield Answer(
+                index, p.step_ms, p.low_ms, p.high_ms, p.bound == "host", np.array(causes(source, gpu, costs, row))
+            )
     del os.environ["KERBITAT_MODEL"]

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kerbitat.cost.modelled import Lowered
-from kerbitat.cost.parts import Part, Target
 from kerbitat.gpus import Gpu
+from kerbitat.ops import Lowered, Part, Target
+from kerbitat.precision import FP32
 from kerbitat.record import Call, Settings
 
 GAP_US = 1.6  # between the kernels of a GPU-bound step
@@ -48,8 +48,7 @@ def runs_of(calls: Iterable[tuple[Call, float]], gpu: Gpu, settings: Settings) -
 
 def rough_us(parts: Iterable[Part]) -> float:
     """On a middling GPU. This only ranks ops."""
-    rates = defaultdict(lambda: 6e7, fp32=1e7)
-    return sum(p.repeats * (2 + p.nbytes / 7e5 + p.flops / rates[p.precision]) for p in parts)
+    return sum(p.repeats * (2 + p.nbytes / 7e5 + p.flops / (1e7 if p.precision is FP32 else 6e7)) for p in parts)
 
 
 def thinning(costs: list[float], least_share: float = 0.004) -> list[tuple[int, float]]:

@@ -4,11 +4,11 @@ from math import log
 
 import numpy as np
 
-from kerbitat.cost.architectures import GROUPS, KERNEL_GROUPS
-from kerbitat.cost.hardware import FACTORS, NETWORKS
-from kerbitat.cost.model import SUMMARY
-from kerbitat.cost.physics import OUTPUTS, SHIFTED, Array
-from kerbitat.cost.ranges import CAUSES
+from kerbitat.cost.model.groups import GROUPS, KERNEL_GROUPS
+from kerbitat.cost.model.hardware import FACTORS
+from kerbitat.cost.model.network import CORRECTIONS, NETWORKS, SHIFTED, SUMMARY_SIZE
+from kerbitat.cost.model.smooth import Array
+from kerbitat.cost.uncertainty import Causes
 
 WIDTHS = {
     "gemm": 64,
@@ -28,10 +28,10 @@ START = {"dram": 1 / 0.9, "vector_power": 1 / 0.3, "tensor_power": 1 / 0.95, "sm
 
 def network_parameters(network: str, inputs: list[str], features: Array, rng: np.random.Generator) -> dict[str, Array]:
     """Sizes are standardised; tags stay 0 or 1, so that a rare one does not become a large input."""
-    width, outputs = WIDTHS[network], len(OUTPUTS) + SUMMARY
+    width, outputs = WIDTHS[network], CORRECTIONS + SUMMARY_SIZE
     is_flag = (features.min(0) >= 0) & (features.max(0) <= 1)
     last = rng.normal(0, width**-0.5, (width, outputs))
-    last[:, : len(OUTPUTS)] = 0
+    last[:, :CORRECTIONS] = 0
     arrays = {
         "inputs": np.array(inputs, dtype=str),
         "low": features.min(0),
@@ -50,7 +50,7 @@ def network_parameters(network: str, inputs: list[str], features: Array, rng: np
 
 def shared_parameters() -> dict[str, Array]:
     return {
-        "shifts": np.zeros((len(KERNEL_GROUPS), len(NETWORKS), 1 + SUMMARY, SHIFTED)),
+        "shifts": np.zeros((len(KERNEL_GROUPS), len(NETWORKS), 1 + SUMMARY_SIZE, SHIFTED)),
         "limits": np.array([(*FLOORS.get(network, USUAL_FLOORS), log(2.0)) for network in NETWORKS]),
         "factors.all": np.array([log(START.get(name, 1.0)) for name in FACTORS]),
         "factors.groups": np.zeros((len(GROUPS), len(FACTORS))),
@@ -59,5 +59,5 @@ def shared_parameters() -> dict[str, Array]:
         "l2.usable": np.array(log(0.7)),
         "anchor.doubt": np.tile([0.15, 0.6, 0.08, 0.4, 0.05], (len(NETWORKS), 1)),
         "anchor.carried": np.full((len(NETWORKS), 5), 0.8),
-        "ranges.variances": np.zeros(len(CAUSES)),
+        "ranges.variances": np.zeros(len(Causes._fields)),
     }

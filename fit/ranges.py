@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 
 from fit.cases import Answer, Case
 from kerbitat.cost.costs import Floats
-from kerbitat.cost.ranges import CAUSES
+from kerbitat.cost.uncertainty import Causes
 
 _COVERED, _Z = 0.9, 1.645
 _REPEAT_SIGMA = 0.006  # between two timings of one step
@@ -26,4 +26,4 @@ def variances(cases: list[Case], folds: list[list[Answer]]) -> Floats:
         shrinking = 1e-3 * ((log_sigmas - np.log(0.05)) ** 2).sum()
         return np.average(np.maximum(_COVERED * beyond, (_COVERED - 1) * beyond), weights=weights) + shrinking
 
-    return np.exp(2 * minimize(loss, np.full(len(CAUSES), np.log(0.05)), method="Powell").x)
+    return np.exp(2 * minimize(loss, np.full(len(Causes._fields), np.log(0.05)), method="Powell").x)

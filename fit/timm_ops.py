@@ -18,10 +18,10 @@ from msgspec import structs
 
 import kerbitat
 from fit.families import family_of
-from kerbitat.cost.fusion import fuse
-from kerbitat.cost.lowering import lower
 from kerbitat.files import write_atomically
+from kerbitat.ops import lower
 from kerbitat.record import Call, Tensor
+from kerbitat.simulate.fusion import fuse
 
 KEPT = Path(__file__).with_name("measurements") / "timm_ops.json.xz"
 BATCH = 251  # a prime that no other size is a multiple of

@@ -12,12 +12,11 @@ from torch import Tensor
 from fit.batches import Batch, Sites, Vocabulary, floats
 from fit.observations import Observation, rough_us
 from fit.parameters import network_parameters, shared_parameters
-from kerbitat.cost.hardware import FACTORS, LIBRARY_NETWORKS, NETWORKS, likeness, traits_of
-from kerbitat.cost.model import feature_matrix
-from kerbitat.cost.parts import TENSOR_PRECISIONS, Part
-from kerbitat.cost.physics import OUTPUTS
-from kerbitat.cost.ranges import KINDS
+from kerbitat.cost.model.hardware import FACTORS, likeness, traits_of
+from kerbitat.cost.model.network import CORRECTIONS, NETWORKS, feature_matrix
+from kerbitat.cost.uncertainty import WORK_KINDS, work_kind
 from kerbitat.gpus import Gpu
+from kerbitat.ops import Part
 
 Arrays = dict[str, np.ndarray]
 
@@ -101,13 +100,12 @@ def fresh_networks(observations: Sequence[Observation], networks: Sequence[str],
 
 def _evidence(observations: Sequence[Observation], gpus: list[Gpu]) -> np.ndarray:
     """[GPUs, kinds of work] from 0 to 1. Another harness's timings of single ops give half at most."""
-    counts = np.zeros((2, len(gpus), KINDS))
+    counts = np.zeros((2, len(gpus), WORK_KINDS))
     for o in observations:
         parts = [(part, run.times * rough_us([part])) for run in o.runs for part in run.parts]
         total, own = sum(time for _, time in parts), counts[int(o.dataset in STEPS), gpus.index(o.gpu)]
         for part, time in parts:
-            family = min(NETWORKS.index(part.network), len(LIBRARY_NETWORKS))
-            own[2 * family + (part.precision in TENSOR_PRECISIONS)] += time / total
+            own[work_kind(part.network, part.precision.on_tensor_cores)] += time / total
     return np.maximum(-0.5 * np.expm1(-counts[0] / 20), -np.expm1(-2 * counts[1]))
 
 
@@ -133,7 +131,7 @@ def _loss(batch: Batch, parameters: Mapping[str, Tensor], sites: Sites) -> Tenso
     miscount = (batch.launches > 0) * (launches / batch.launches.clamp(min=1)).log() ** 2
     return (
         _BATCHES * (batch.weight * (misfit + 0.05 * miscount)).sum()
-        + _OUTPUT_PRIOR * (outputs[:, : len(OUTPUTS)] ** 2).mean()
+        + _OUTPUT_PRIOR * (outputs[:, :CORRECTIONS] ** 2).mean()
     )
 
 

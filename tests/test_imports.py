@@ -12,7 +12,7 @@ from kerbitat.cli.app import COMMANDS
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
 OPEN_TO_ALL = {"errors", "files", "display", "notices", "precision", "version"}
-BASE = {"record", "gpus"}
+BASE = {"record", "gpus", "ops"}
 LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "cluster", "measure"}
 MAY_IMPORT = {
     "errors": set(),
@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "version": set(),
     "record": set(),
     "gpus": set(),
+    "ops": {"record", "gpus"},
     "readers": BASE,
     "cost": BASE,
     "capture": BASE | {"readers"},

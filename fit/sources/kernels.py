@@ -14,11 +14,11 @@ from fit.observations import Anchor, Observation, Run
 from fit.recordings import Recording, Sample
 from fit.sources.recorded import family_in, importance, parts_on, shaped, twins
 from fit.training import Arrays, errors_of
+from kerbitat.cost.by_name import part_by_name
+from kerbitat.cost.kernel_groups import busy_us
 from kerbitat.cost.kernel_names import describe_kernel
-from kerbitat.cost.parts import Part, Target
-from kerbitat.cost.recorded import busy_us
-from kerbitat.cost.shapeless import shapeless_part
 from kerbitat.gpus import Gpu, find, shipped
+from kerbitat.ops import Part, Target
 
 _LESSONS = 24_000
 
@@ -32,9 +32,7 @@ def _runs(sample: Sample, recording: Recording, scale: float, source: Gpu, targe
     runs = []
     for kernel in sample.kernels:
         duration = max(0.5, kernel.duration_us * scale)
-        here, there = (
-            shapeless_part(kernel, duration, source, Target(g, recording.settings)) for g in (source, target)
-        )
+        here, there = (part_by_name(kernel, duration, source, Target(g, recording.settings)) for g in (source, target))
         here, there = (here, there) if named else (_nameless(here), _nameless(there))
         runs.append(Run((there,), 1, Anchor(source, (here,), duration)))
     return runs

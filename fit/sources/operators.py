@@ -7,9 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from fit.observations import Observation, Run, balanced, runs_of
-from kerbitat.cost.parts import Target
-from kerbitat.cost.rules import parts_of
 from kerbitat.gpus import Gpu, find
+from kerbitat.ops import Target, parts_of
 from kerbitat.record import Call, Settings, Tensor, make_call
 
 Row = tuple[Gpu, list[Call], float]  # the time is in microseconds

@@ -10,11 +10,10 @@ import kerbitat
 from fit.families import family_of
 from fit.observations import GAP_US, Anchor, Observation, Run, thinning
 from fit.recordings import Recording, Sample, condense, read_recordings
+from kerbitat.cost.kernel_groups import busy_us
 from kerbitat.cost.kernel_names import describe_kernel
-from kerbitat.cost.parts import Part, Target
-from kerbitat.cost.recorded import busy_us
-from kerbitat.cost.rules import parts_of
 from kerbitat.gpus import Gpu, find
+from kerbitat.ops import Part, Target, parts_of
 
 _SWEEPS = Path(__file__).parent.parent / "measurements"
 _SUITES = ("hopper", "fp32-llm", "timm", "operators")

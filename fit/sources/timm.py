@@ -8,10 +8,9 @@ import pandas as pd
 from fit.families import family_of
 from fit.observations import GAP_US, Observation, rough_us, runs_of, thinning
 from fit.timm_ops import Workload, at_batch, read_ops, read_table
-from kerbitat.cost.modelled import Lowered
-from kerbitat.cost.parts import Target
-from kerbitat.cost.rules.convolution import of_convolution
 from kerbitat.gpus import find
+from kerbitat.ops import Lowered, Target, arguments_of
+from kerbitat.ops.builtin.convolution import convolution_of
 from kerbitat.record import Call, Settings
 
 _SETTINGS = Settings(matmul_tf32=True, cudnn_benchmark=True)
@@ -28,7 +27,7 @@ def _inconsistent(table: pd.DataFrame) -> set[str]:
 
 
 def _is_grouped_convolution(call: Call) -> bool:
-    conv = of_convolution(call) if call.name == "aten::convolution" else None
+    conv = convolution_of(arguments_of(call)) if call.name == "aten::convolution" else None
     return conv is not None and conv.groups > 1 and not conv.depthwise
 
 
@@ -45,7 +44,7 @@ def observations(data: Path) -> list[Observation]:
         if workload[2:4] == ("train", "nhwc") and any(map(_is_grouped_convolution, (call for call, _, _ in ops))):
             continue  # that table's cuDNN 8.3 is erratic on these: some take three times as long as in NCHW
         costs = [times * rough_us(op.parts(middling)) + 1e-6 for _, times, op in ops]
-        if sum(cost for cost, (_, _, op) in zip(costs, ops, strict=True) if op.guessed) > 0.02 * sum(costs):
+        if sum(cost for cost, (_, _, op) in zip(costs, ops, strict=True) if op.is_guessed) > 0.02 * sum(costs):
             continue
         calls = [(ops[i][0], ops[i][1] * scale) for i, scale in thinning(costs)]
         count = sum(times * len(op.steps) for _, times, op in ops)

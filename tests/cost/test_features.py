@@ -5,13 +5,12 @@ from collections import Counter, defaultdict
 import pytest
 
 from fit.recordings import read_recordings
-from kerbitat.cost.fusion import fuse
-from kerbitat.cost.model import model
-from kerbitat.cost.modelled import Lowered
-from kerbitat.cost.parts import Target
-from kerbitat.cost.shapeless import shapeless_part
+from kerbitat.cost.by_name import part_by_name
+from kerbitat.cost.model.fitted import model
 from kerbitat.gpus import find
+from kerbitat.ops import Lowered, Target
 from kerbitat.record import Tensor, make_call
+from kerbitat.simulate.fusion import fuse
 from tests.snapshot.cases import ROOT, SOURCES, profile_of
 
 NETWORKS = ("gemm", "convolution", "attention", "rnn", "layout", "pointwise", "rows", "kernel")
@@ -37,7 +36,7 @@ def features():
         for call in calls
         for part in Lowered(call).parts(Target(gpu))
     ]
-    parts += [shapeless_part(kernel, kernel.duration_us + 1, h100, Target(h100)) for kernel in kernels]
+    parts += [part_by_name(kernel, kernel.duration_us + 1, h100, Target(h100)) for kernel in kernels]
     found = defaultdict(Counter)
     for part in parts:
         found[part.network].update(name for name, _ in part.features if not name.startswith("word "))

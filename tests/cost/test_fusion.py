@@ -4,8 +4,8 @@ import pytest
 
 import kerbitat
 from kerbitat.cost import work_of
-from kerbitat.cost.fusion import fuse
-from kerbitat.cost.lowering import lower
+from kerbitat.ops import lower
+from kerbitat.simulate.fusion import fuse
 
 torch = pytest.importorskip("torch")
 ROWS, WIDTH = 4096, 512

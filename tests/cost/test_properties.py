@@ -12,14 +12,12 @@ from msgspec.structs import replace
 import kerbitat
 from fit.recordings import read_recordings
 from kerbitat.cost import price_calls, price_kernels
-from kerbitat.cost.lowering import lower
-from kerbitat.cost.model import SHIPPED
-from kerbitat.cost.parts import Target
-from kerbitat.cost.ranges import device_sigma
-from kerbitat.cost.recorded import busy_us
-from kerbitat.cost.rules import parts_of
+from kerbitat.cost.kernel_groups import busy_us
+from kerbitat.cost.model.fitted import SHIPPED
+from kerbitat.cost.uncertainty import device_sigma
 from kerbitat.gpus import find, shipped
 from kerbitat.gpus.spec import PEAKS
+from kerbitat.ops import Target, lower, parts_of
 from kerbitat.record import Kernel, Profile
 
 ROOT = Path(__file__).parents[2]

@@ -3,10 +3,21 @@
 import pytest
 
 import kerbitat
-from kerbitat.cost import BASES, FAMILIES, price_calls, rules, work_of
-from kerbitat.cost.lowering import lower
+from kerbitat.cost import BASES, FAMILIES, price_calls, work_of
 from kerbitat.gpus import find
+from kerbitat.notices import texts
+from kerbitat.ops import lower
+from kerbitat.ops.registry import SPECS
+from kerbitat.ops.work import USERS_COSTS
 from kerbitat.record import Call, Settings, Tensor, make_call
+
+
+@pytest.fixture(autouse=True)
+def _forget_registered_costs():
+    before = dict(USERS_COSTS)
+    yield
+    USERS_COSTS.clear()
+    USERS_COSTS.update(before)
 
 
 def half(*shape):
@@ -69,8 +80,8 @@ def test_cudnn_adds_a_bias_in_a_kernel_of_its_own():
 def test_a_missing_precision_is_named_and_costs_time(dtype, gpu, words):
     square = Tensor((8192, 8192), dtype)
     costs = price_calls([make_call("aten::mm", square, square)], [find(gpu), find("H100")])
-    assert words in " ".join(costs.notes[0])
-    assert not costs.notes[1]
+    assert words in " ".join(texts(costs.notices[0]))
+    assert not costs.notices[1]
     fallback_tflops = find(gpu).fp16_tflops if dtype == "float8" else find(gpu).fp32_tflops
     assert costs.time_us[0, 0] > 0.9 * 2 * 8192**3 / fallback_tflops / 1e6
 
@@ -84,7 +95,7 @@ def test_tf32_helps_only_from_ampere_on():
 
 def test_attention_without_a_fused_kernel_is_said_to_be_unfused():
     costs = price_calls([attention(2048, causal=True)], [find("V100"), find("A100")])
-    assert "unfused attention" in " ".join(costs.notes[0])
+    assert "unfused attention" in " ".join(texts(costs.notices[0]))
     assert costs.time_us[0, 0] > 10 * costs.time_us[1, 0]
 
 
@@ -103,8 +114,7 @@ def test_a_power_limit_slows_a_large_product_more_than_a_copy():
     assert product > 1.25 > copy
 
 
-def test_an_op_without_a_rule_is_marked_until_one_is_registered(monkeypatch):
-    monkeypatch.setattr(rules, "_REGISTERED", {})
+def test_an_op_without_a_rule_is_marked_until_one_is_registered():
     call = make_call("mylib::mlp", half(4096, 4096), outputs=(half(4096, 4096),))
     guessed = price_calls([call], [find("A100")])
     assert BASES[guessed.basis[0]] == "fallback"
@@ -117,15 +127,14 @@ def test_an_op_without_a_rule_is_marked_until_one_is_registered(monkeypatch):
 
 
 @pytest.mark.parametrize("work", [3.0, kerbitat.Work(flops=-1), kerbitat.Work(precision="half")])
-def test_a_registered_cost_that_makes_no_sense_is_refused(monkeypatch, work):
-    monkeypatch.setattr(rules, "_REGISTERED", {})
+def test_a_registered_cost_that_makes_no_sense_is_refused(work):
     kerbitat.register_cost("mylib::op", lambda call: work)
     with pytest.raises(kerbitat.KerbitatError, match="mylib::op"):
         price_calls([make_call("mylib::op", half(8))], [find("A100")])
 
 
 def test_every_rule_declines_a_call_without_arguments():
-    costs = price_calls([Call(f"aten::{name}") for name in rules._BUILT_IN], [find("A100")])
+    costs = price_calls([Call(name) for name, spec in SPECS.items() if spec.parts], [find("A100")])
     assert {BASES[basis] for basis in costs.basis} == {"fallback"}
 
 

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import kerbitat
 from kerbitat import gpus
-from kerbitat.cost.backends import attention_backend
+from kerbitat.ops import Target, arguments_of
+from kerbitat.ops.builtin.attention import backend_on
 from kerbitat.record import Allocation, Call, Op, Profile, Settings, Tensor
 from kerbitat.record.calls import make_call
 from kerbitat.simulate.allocator import Allocator
@@ -98,7 +99,9 @@ def attention(dtype="float16", width=64, key_heads=8, mask=None):
     ],
 )
 def test_attention_runs_on_the_backend_that_each_gpu_would_choose(call, backends):
-    assert [attention_backend(call, gpus.find(gpu)) for gpu in ("H200", "A100", "T4")] == backends.split()
+    assert [
+        backend_on(arguments_of(call), Target(gpus.find(gpu))) for gpu in ("H200", "A100", "T4")
+    ] == backends.split()
 
 
 def test_unfused_attention_needs_room_for_its_scores():

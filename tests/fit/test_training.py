@@ -11,7 +11,7 @@ from fit import folds, training
 from fit.families import family_of
 from fit.observations import Anchor, Observation, runs_of, thinning
 from kerbitat.cost import price_calls
-from kerbitat.cost.model import model
+from kerbitat.cost.model.fitted import model
 from kerbitat.gpus import find
 from kerbitat.record import Settings, Tensor, make_call
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kerbitat.cost import Work, register_cost
-from kerbitat.cost.parts import PRECISION_DTYPES, TENSOR_PRECISIONS
+from kerbitat.precision import PRECISIONS
 from kerbitat.record import Call, Tensor, make_call
 
 # Each kind has a fitted factor: from an op timed alone to the same op in a long run.
@@ -38,7 +38,7 @@ register_cost(_WORK, _work_in)
 def of_work(work: Work) -> Kernel:
     kind = (
         "streaming"
-        if work.precision not in TENSOR_PRECISIONS
+        if not PRECISIONS[work.precision].on_tensor_cores
         else "fp8_matmul"
         if work.precision == "fp8"
         else "matmul"
@@ -60,7 +60,7 @@ def _matrix(groups: int, rows: int, columns: int, dtype: str, turned: bool) -> T
 @_cached
 def products(groups: int, rows: int, inputs: int, outputs: int, precision: str) -> Passes:
     """`groups` products [rows, inputs] @ [outputs, inputs]ᵀ, and the gradients of both operands."""
-    dtype, fp8 = PRECISION_DTYPES[precision], precision == "fp8"
+    dtype, fp8 = PRECISIONS[precision].dtype, precision == "fp8"
 
     def product(m: int, k: int, n: int, turned: tuple[bool, bool]) -> Kernel:
         left, right = (False, True) if fp8 else turned  # FP8 kernels take only this layout
@@ -77,7 +77,7 @@ def fused_attention(
     query: tuple[int, int, int, int], kv_heads: int, keys: int, causal: bool, dropout: bool, precision: str, cudnn: bool
 ) -> Passes:
     """`query` is (samples, heads, length, width). Without `cudnn`, the kernel is FlashAttention's on every GPU."""
-    dtype = PRECISION_DTYPES[precision]
+    dtype = PRECISIONS[precision].dtype
     q, kv = Tensor(query, dtype), Tensor((query[0], kv_heads, keys, query[3]), dtype)
     backends = None if cudnn else ("flash", "efficient", "math")
     arguments = (q, kv, kv, None, 0.1 * dropout, causal, None, kv_heads != query[1], backends)
@@ -91,14 +91,14 @@ def _streaming(name: str, *arguments: Tensor | tuple[int] | int) -> tuple[Kernel
 
 @_cached
 def softmax(rows: int, length: int, precision: str) -> Passes:
-    x = Tensor((rows, length), PRECISION_DTYPES[precision])
+    x = Tensor((rows, length), PRECISIONS[precision].dtype)
     return _streaming("_softmax", x, -1), _streaming("_softmax_backward_data", x, x, -1)
 
 
 @_cached
 def norm(rows: int, length: int, kind: str, precision: str) -> Passes:
     x, name = (
-        Tensor((rows, length), PRECISION_DTYPES[precision]),
+        Tensor((rows, length), PRECISIONS[precision].dtype),
         "_fused_rms_norm" if kind == "rms" else "native_layer_norm",
     )
     return _streaming(name, x, (length,)), _streaming(f"{name}_backward", x, x, (length,))
@@ -106,5 +106,5 @@ def norm(rows: int, length: int, kind: str, precision: str) -> Passes:
 
 @_cached
 def gelu(elements: int, precision: str) -> Passes:
-    x = Tensor((elements,), PRECISION_DTYPES[precision])
+    x = Tensor((elements,), PRECISIONS[precision].dtype)
     return _streaming("gelu", x), _streaming("gelu_backward", x, x)

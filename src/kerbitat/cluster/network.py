@@ -15,8 +15,8 @@ from kerbitat.cluster.kernels import ARITHMETIC, Kernel, of_work
 from kerbitat.cluster.layer import GROUPS, Exchange, Layer, Shard
 from kerbitat.cost import Work, work_of
 from kerbitat.cost.collectives import COLLECTIVES
-from kerbitat.cost.parts import PRECISIONS
 from kerbitat.errors import InputError
+from kerbitat.precision import PRECISIONS
 
 
 class Network(NamedTuple):

@@ -25,5 +25,5 @@ class OpPrices:
                 raise InputError("A layer of this job is too large to price. Lower its micro_batch or its sequence.")
             rows = np.column_stack([costs.time_us[0], costs.memory_share[0], costs.flops, costs.nbytes])
             self._known.update(zip(new, rows.tolist(), strict=True))
-            self.notes.update(dict.fromkeys(costs.notes[0]))
+            self.notes.update(dict.fromkeys(notice.text for notice in costs.notices[0]))
         return np.array([self._known[call] for call in calls]).T

@@ -14,6 +14,7 @@ from kerbitat.compat.operations import groups_of
 from kerbitat.cost import price_kernels
 from kerbitat.errors import CaptureError, UnknownGpuError
 from kerbitat.gpus import Gpu, find
+from kerbitat.notices import texts
 from kerbitat.record import Profile
 from kerbitat.simulate.constants import fitted
 
@@ -115,7 +116,7 @@ def _trace(profiles: list[Profile], gpu: Gpu) -> Trace:
     operations = []
     for profile in profiles:
         costs = price_kernels(profile, range(len(profile.kernels)), find(profile.gpu), [gpu])
-        for note in costs.notes[0]:
+        for note in texts(costs.notices[0]):
             warnings.warn(note, stacklevel=3)
         times_us = costs.time_us[0].tolist()
         for group in groups_of(profile):

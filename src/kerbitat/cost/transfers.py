@@ -1,32 +1,29 @@
 """Copies between the host and the GPU."""
 
-from kerbitat.gpus.spec import Gpu
-from kerbitat.record import Call, Kernel
+from kerbitat.gpus import Gpu
+from kerbitat.ops.builtin.copies import Transfer
+from kerbitat.record import Kernel
 
-_LATENCY_US = 2.0
-_PAGEABLE_GB_S = 8.0  # one host thread first copies unpinned memory to a staging buffer; an H100 machine did 7.4
+_LATENCY_US = 2.0  # chosen
+_PCIE_3_GB_S = 12.5  # 16 lanes carry 15.75 GB/s, of which copies get four fifths. Each generation doubles that.
+_PAGEABLE_GB_S = 8.0  # One host thread first copies unpinned memory to a staging buffer. Measured: 7.4 beside an H100.
+_BUSY_LINK_SHARE = 0.6  # chosen
 
 
 def link_gb_s(gpu: Gpu) -> float:
-    """16 lanes of PCIe 3 carry 15.75 GB/s, of which copies get four fifths. Each generation doubles that."""
-    return 12.5 * 2.0 ** (gpu.pcie_gen - 3)
+    return _PCIE_3_GB_S * 2.0 ** (gpu.pcie_gen - 3)
 
 
-def transferred_bytes(call: Call) -> int | None:
-    """What a call moves over PCIe, or None if it is not such a copy."""
-    destination, source = call.tensor(0), call.tensor(1)
-    if call.name != "aten::copy_" or destination is None or source is None or destination.on_host == source.on_host:
-        return None
-    return min(destination.nbytes, source.nbytes)
+def transfer_us(transfer: Transfer, gpu: Gpu) -> float:
+    return _LATENCY_US + transfer.nbytes / (1e3 * min(_PAGEABLE_GB_S, link_gb_s(gpu)))
 
 
-def transfer_us(nbytes: float, gpu: Gpu) -> float:
-    return _LATENCY_US + nbytes / (1e3 * min(_PAGEABLE_GB_S, link_gb_s(gpu)))
-
-
-def retimed_us(copy: Kernel, source: Gpu, target: Gpu) -> float:
+def transfer_ratio(copy: Kernel, measured_us: float, source: Gpu, target: Gpu) -> float:
     """A recorded copy that kept its link busy scales with the link. A slower one was waiting for the host."""
-    here, there = (copy.nbytes / (1e3 * link_gb_s(gpu)) for gpu in (source, target))
-    if here > 0.6 * copy.duration_us and "Pageable" not in copy.name:
-        return copy.duration_us * there / here
-    return copy.duration_us if there <= here else max(copy.duration_us, there)
+    if copy.kind not in ("h2d", "d2h"):
+        return 1.0
+    source_link_us = copy.nbytes / (1e3 * link_gb_s(source))
+    target_link_us = copy.nbytes / (1e3 * link_gb_s(target))
+    if source_link_us > _BUSY_LINK_SHARE * measured_us and not copy.is_pageable:
+        return target_link_us / source_link_us
+    return max(1.0, target_link_us / measured_us) if target_link_us > source_link_us else 1.0

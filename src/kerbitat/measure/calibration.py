@@ -12,13 +12,14 @@ from msgspec import Struct, structs
 
 from kerbitat.cost import model_id
 from kerbitat.cost.calibration import Points, calibrated
-from kerbitat.cost.costs import FAMILIES, Floats
+from kerbitat.cost.costs import Floats
 from kerbitat.errors import CaptureError
 from kerbitat.files import write_atomically
 from kerbitat.gpus.spec import CALIBRATION_TERMS, Gpu
 from kerbitat.gpus.user import store
 from kerbitat.gpus.user.properties import from_properties
 from kerbitat.gpus.user.store import GpuFile
+from kerbitat.ops import FAMILIES
 from kerbitat.record.sweep import Sweep, decode_sweep
 
 _FOLDS = 7  # prime to the number of kinds, which take turns, so that no fold holds all of one kind

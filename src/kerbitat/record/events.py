@@ -11,6 +11,9 @@ HostKind = Literal[
 Phase = Literal["forward", "backward", "optimizer"]
 Category = Literal["weights", "gradients", "optimizer", "activations", "temporaries", "kv_cache"]
 
+TRANSFER_KINDS = ("h2d", "d2h", "p2p")
+SHORTEST_KERNEL_US = 0.01  # Old traces round short kernels to nothing.
+
 
 class Op(Struct, array_like=True, gc=False):
     """One run of an operator on the host. A dry run has no times, and no ops inside ops."""
@@ -48,6 +51,11 @@ class Kernel(Struct, array_like=True, gc=False):
     collective: str = ""  # all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce or send_recv
     group_size: int = 0  # GPUs in the collective
     counters: dict[str, float] | None = None  # hardware counters; "dram_bytes" is read plus written
+
+    @property
+    def is_pageable(self) -> bool:
+        """Of a copy. Profilers say so only in its name."""
+        return "pageable" in self.name.lower()
 
 
 class HostCall(Struct, array_like=True, gc=False):

@@ -7,8 +7,9 @@ import numpy as np
 from msgspec import structs
 
 from kerbitat.cost import work_of
-from kerbitat.cost.costs import BASES, FAMILIES
+from kerbitat.cost.costs import BASES
 from kerbitat.cost.kernel_names import describe_kernel
+from kerbitat.ops import FAMILIES
 from kerbitat.simulate.gradients import PHASES, phases_of
 from kerbitat.simulate.priced import PricedStep
 from kerbitat.simulate.results import Bound, Breakdown, Part, Span, Timeline

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from kerbitat.cost.costs import FAMILIES, Costs, Floats, Ints
+from kerbitat.cost.costs import Costs, Floats, Ints
+from kerbitat.ops import FAMILIES
 from kerbitat.record import Call, Profile
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.schedule import COMMUNICATION, COMPUTE, TRANSFER, Schedule, Wait

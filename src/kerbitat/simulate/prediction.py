@@ -8,6 +8,7 @@ from kerbitat.cost.costs import BASES
 from kerbitat.display import Results
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, current, find
+from kerbitat.notices import texts
 from kerbitat.record import Profile
 from kerbitat.simulate.breakdown import timeline_of
 from kerbitat.simulate.explain import explain_run, explanation
@@ -101,7 +102,9 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
     source_ms = priced.source_us / 1e3 + profile.loader_wait_ms if priced.source_us else None
     memories = run.memories(gpu)
     peak_in, fullest = max(memories, key=lambda pair: pair[1].peak_bytes, default=("step", None))
-    notes = [note for piece in run.steps for note in (*piece.priced.warnings, *piece.priced.costs.notes[index])]
+    notes = [
+        note for piece in run.steps for note in (*piece.priced.warnings, *texts(piece.priced.costs.notices[index]))
+    ]
     return Prediction(
         gpu=gpu.name,
         step_ms=pace.step_ms,

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kerbitat.cost.costs import BASES, FAMILIES, Costs, Floats, Ints
+from kerbitat.cost.costs import BASES, Costs, Floats, Ints
 from kerbitat.gpus import Gpu
+from kerbitat.ops import FAMILIES
 from kerbitat.record import Call, Profile
 from kerbitat.simulate.schedule import Schedule
 
@@ -62,12 +63,13 @@ def uniform_costs(time_us: Floats, family: str, basis: str, memory_share: float 
         tensor_cores=np.zeros(time_us.shape, bool),
         family=np.full(count, FAMILIES.index(family)),
         basis=np.full(count, BASES.index(basis)),
-        notes=[[] for _ in time_us],
+        op_number=np.arange(count),
+        notices=[[] for _ in time_us],
     )
 
 
 def without_first_gpu(costs: Costs) -> Costs:
-    changes: dict[str, Any] = {name: getattr(costs, name)[1:] for name in (*_PER_GPU, "notes")}
+    changes: dict[str, Any] = {name: getattr(costs, name)[1:] for name in (*_PER_GPU, "notices")}
     return replace(costs, **changes)
 
 

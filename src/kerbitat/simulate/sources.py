@@ -6,9 +6,9 @@ from math import hypot
 
 import numpy as np
 
-from kerbitat.cost import price_dry, price_kernels
+from kerbitat.cost import price_kernels
 from kerbitat.cost.costs import Costs, Floats, Ints
-from kerbitat.cost.ranges import device_sigma
+from kerbitat.cost.uncertainty import device_sigma
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, find
 from kerbitat.record import Profile
@@ -16,6 +16,7 @@ from kerbitat.simulate.baseline import Baseline, baseline_of, source_gpu
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.dry_host import LAUNCH_REFERENCE, dry_schedule
 from kerbitat.simulate.explain import duration
+from kerbitat.simulate.fusion import price_dry
 from kerbitat.simulate.priced import PricedStep, uniform_costs, without_first_gpu
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.schedule import COMPUTE, Schedule
@@ -59,7 +60,7 @@ def _recorded(profile: Profile, gpus: list[Gpu], scenario: Scenario, change: Cha
     source = source_gpu(profile)
     baseline = baseline_of(profile, scenario.step, scenario.device)
     replay, step = baseline.replay, baseline.replay.step
-    costs = price_kernels(profile, step.indices, source, gpus, **change.pricing())
+    costs = price_kernels(profile, step.indices, source, gpus, change.pricing(step.kernels))
     sigmas = _device_sigmas(source, gpus, costs)
     time_us = costs.time_us * baseline.factor
     op = ints(step.kernels, "op")

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 from msgspec import structs
 
 from kerbitat.cost import price_calls
+from kerbitat.cost.from_kernels import WhatIf
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu
-from kerbitat.record import Call, Profile
+from kerbitat.record import Call, Kernel, Profile
 from kerbitat.simulate.batch import Rebatch, recorded_batch, weight_shapes
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.dry_host import GRAPH_GAP_US, GRAPH_LAUNCH_US
@@ -57,10 +57,12 @@ class Change:
     def _rebatched(self, call: Call) -> Call:
         return self._rebatch(call) if self._rebatch else call
 
-    def pricing(self) -> dict[str, Any]:
-        """The keywords for `price_kernels`."""
-        settings = settings_for(self.precision, self.profile.settings) if self.precision else None
-        return {"rewrite": self.rewrite, "settings": settings} if self else {}
+    def pricing(self, kernels: list[Kernel]) -> WhatIf | None:
+        if not self:
+            return None
+        profile = self.profile
+        calls = [self.rewrite(profile.calls[profile.ops[one.op].call]) if one.op >= 0 else None for one in kernels]
+        return WhatIf(calls, settings_for(self.precision, profile.settings) if self.precision else profile.settings)
 
     def applied_to(self, profile: Profile) -> Profile:
         """A dry run as it would have been recorded."""

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from kerbitat.cost.kernel_names import KernelTraits, describe_kernel
-from kerbitat.cost.rules import LIBRARY_FAMILIES
 from kerbitat.gpus import Gpu
 from kerbitat.measure.kernels.results import BoundFrom, KernelBound
+from kerbitat.ops import LIBRARY_FAMILIES
 from kerbitat.record import Kernel
 
 _BUSY = 0.6  # Nsight Compute calls a kernel latency-bound when neither compute nor memory reaches this share

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from kerbitat import gpus
 from kerbitat.cost import FAMILIES, price_kernels
 from kerbitat.cost.kernel_names import describe_kernel
-from kerbitat.cost.rules import LIBRARY_FAMILIES
 from kerbitat.measure.kernels.bound import Load, bound_of, peak_tflops
 from kerbitat.measure.kernels.results import KernelRow
+from kerbitat.ops import LIBRARY_FAMILIES
 from kerbitat.record import Kernel, Profile
 
 _MOST_OF_OP = 0.8

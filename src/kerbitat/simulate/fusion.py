@@ -4,18 +4,24 @@ Inductor leaves matrix products, convolutions and attention to the libraries, an
 elements into one kernel. That kernel reads what comes from outside it and writes what is used outside it.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kerbitat.cost.lowering import lower
-from kerbitat.cost.rules import family_of
-from kerbitat.cost.rules.pointwise import FUSED, stem
-from kerbitat.cost.rules.tensors import dense, stored_bytes
+import numpy as np
+
+from kerbitat.cost import price_calls
+from kerbitat.cost.costs import FALLBACK, Costs
+from kerbitat.gpus import Gpu
+from kerbitat.notices import UNCODED
+from kerbitat.ops import arguments_of, lower, spec_of
+from kerbitat.ops.builtin.normalisation import takes_statistics
+from kerbitat.ops.builtin.pointwise import FUSED
+from kerbitat.ops.layouts import stored_bytes
+from kerbitat.ops.spec import Fusion
 from kerbitat.record import Call, Op, Profile, Tensor, make_call
 
 _ABSORBED = Call("aten::alias")
-_FUSABLE = ("elementwise", "copy", "normalisation", "reduction", "indexing")
-_LIBRARY = ("sort", "topk", "cum", "unique", "multinomial", "nonzero", "embedding_dense_backward", "index_put")
-_WINDOWS = ("pool", "upsample", "embedding", "index", "gather")  # each output reads several inputs, or distant ones
 _LONGEST_ROW = 16384  # a kernel can reduce a row this long and go on with its result
 
 
@@ -38,20 +44,12 @@ class _Value:
 
 
 def _for_library(call: Call) -> Call:
-    """Inductor turns images channels-last, and adds a convolution's bias in the next kernel."""
-    images = {"aten::convolution": 2, "aten::convolution_backward": 3}.get(call.name, 0)
-    given = [call.tensor(position) for position in range(images)]
-    if not images or any(tensor is None or len(tensor.shape) != 4 for tensor in given):
-        return call
-    turned = tuple((dense(tensor.shape, tensor.dtype, channels_last=True),) for tensor in given if tensor)
-    return Call(call.name, (*turned, (), *call.tensors[images + 1 :]), call.values, call.outputs)
+    op = arguments_of(call)
+    return op.spec.when_compiled(op) if op.spec.when_compiled else call
 
 
 def _is_fusable(call: Call) -> bool:
-    steps = lower(call)
-    return bool(call.outputs) and all(
-        family_of(s) in _FUSABLE and not any(n in s.name for n in _LIBRARY) for s in steps
-    )
+    return bool(call.outputs) and spec_of(call.name).fusion is not Fusion.LIBRARY
 
 
 class _Graph:
@@ -78,13 +76,17 @@ class _Graph:
             self.values.append(self._latest[storage])
 
     def _join(self, index: int, call: Call, makers: list[_Kernel]) -> _Kernel:
-        name, result, first = stem(call.name), call.outputs[0], call.tensor(0) or call.outputs[0]
-        window = any(word in name for word in _WINDOWS)
-        reduces = family_of(call) in ("normalisation", "reduction") and not window
+        role, result, first = spec_of(call.name).fusion, call.outputs[0], call.tensor(0) or call.outputs[0]
+        window = role is Fusion.WINDOW
+        reduces = role in (Fusion.REDUCTION, Fusion.STATISTICS)
         elements = first.numel if reduces else result.numel
 
         def fits(maker: _Kernel) -> bool:
-            alike = maker.elements == elements or name == "cat" or (maker.reduces and elements < maker.elements)
+            alike = (
+                maker.elements == elements
+                or role is Fusion.CONCATENATION
+                or (maker.reduces and elements < maker.elements)
+            )
             return maker.open and alike and not window and self.ops[maker.ops[0]].phase == self.ops[index].phase
 
         kernel = _Kernel(elements)
@@ -98,8 +100,8 @@ class _Graph:
         kernel.elements = max(kernel.elements, elements)
         kernel.ops.append(index)
         self.kernel_of[index] = kernel
-        if "batch_norm" in name or "group_norm" in name:  # statistics take a pass of their own
-            kernel.passes += "group" in name or "backward" in name or call.value(5) is True
+        if role is Fusion.STATISTICS:  # statistics take a pass of their own
+            kernel.passes += takes_statistics(arguments_of(call))
         elif reduces:
             kernel.reduces, along = True, call.value(1)
             last = along in ((-1,), (len(first.shape) - 1,)) and first.shape[-1] <= _LONGEST_ROW
@@ -131,3 +133,22 @@ def fuse(profile: Profile) -> list[Call]:
         reads = [*kernel.reads.values()] * kernel.passes
         calls[max(kernel.ops)] = make_call(FUSED, reads, written, kernel.elements, len(kernel.ops), kernel.reduces)
     return calls
+
+
+def price_dry(profile: Profile, gpus: Sequence[Gpu]) -> Costs:
+    """One item for each op of a dry run."""
+    calls = fuse(profile)
+    costs, shared = price_calls(calls, gpus, profile.settings), []
+    guessed = np.flatnonzero(costs.basis == FALLBACK).tolist()
+    lines = {calls[i].name: profile.ops[i].line for i in reversed(guessed)}
+    for name, count in Counter(calls[i].name for i in guessed).items():
+        place = f", at {lines[name]}" if lines[name] else ""
+        shared.append(
+            f"{name} ({count} call{'s' * (count > 1)}{place}) has no cost rule: it is priced as one pass over its "
+            "inputs and outputs, which is too little if it does much arithmetic. kerbitat.register_cost can price it."
+        )
+    if any(call.name == FUSED for call in calls):
+        shared.append("torch.compile's fusion is reflected in the time as an estimate: the compiler was not run.")
+    for found in costs.notices:
+        found.extend(UNCODED(text=text) for text in shared)
+    return costs

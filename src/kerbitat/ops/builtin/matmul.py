@@ -1,0 +1,126 @@
+"""Matmuls, which cuBLAS runs."""
+
+from math import ceil, prod
+
+from kerbitat.ops.builtin.steps import copy, repacked
+from kerbitat.ops.layouts import stored_bytes, strides
+from kerbitat.ops.parts import FULL_ALIGNMENT, MatmulSize, Part, Target, alignment, features_of, fill, tiled_part
+from kerbitat.ops.registry import define
+from kerbitat.ops.spec import Arguments, Autocast, BatchAxis, ShowsBatch
+from kerbitat.precision import Precision
+from kerbitat.record import Call, Tensor
+
+_SMALL_TILE = 64
+_NARROWEST_RESULT_BYTES = 2  # Narrower operands still give a result of 16 bits or more.
+_REAL_MATMULS_IN_COMPLEX = 4
+
+
+def matmul_part(a: Tensor, b: Tensor, precision: Precision, bias: bool = False) -> Part:
+    """[..., m, k] @ [..., k, n]."""
+    batches = prod(a.shape[:-2])
+    m, k = a.shape[-2:]
+    n = b.shape[-1]
+    outputs = batches * m * n
+
+    a_is_transposed = strides(a)[-1] != 1
+    b_is_transposed = strides(b)[-1] != 1
+    leading_sizes = (m if a_is_transposed else k, k if b_is_transposed else n, n)
+    least_alignment = min(map(alignment, leading_sizes))
+    features = features_of(
+        [precision.feature],
+        {"count": batches, "m": m, "n": n, "k": k, "outputs": outputs, "itemsize": a.itemsize},
+        a_turned=a_is_transposed,
+        b_turned=b_is_transposed,
+        bias=bias,
+        batched=batches > 1,
+        aligned=least_alignment,
+        output_aligned=alignment(n),
+        misaligned=least_alignment < FULL_ALIGNMENT,
+        odd=least_alignment == 0,
+        m_fill=fill(m, _SMALL_TILE),
+        n_fill=fill(n, _SMALL_TILE),
+    )
+
+    nbytes = stored_bytes(a) + stored_bytes(b) + outputs * max(_NARROWEST_RESULT_BYTES, a.itemsize)
+    part = tiled_part("gemm", features, MatmulSize(batches, m, n, k), nbytes, precision, a.itemsize)
+    is_complex = a.dtype in ("complex64", "complex128")
+    return part._replace(flops=_REAL_MATMULS_IN_COMPLEX * part.flops) if is_complex else part
+
+
+def _matmul(op: Arguments, target: Target) -> list[Part]:
+    a = op.tensor("input")
+    b = op.tensor("other")
+    if not a.numel or not b.numel:
+        return []
+    if len(a.shape) < 2:
+        a = Tensor((1, *a.shape), a.dtype)
+    if len(b.shape) < 2:
+        b = Tensor((*b.shape, 1), b.dtype)
+    return [matmul_part(a, b, target.cublas_precision(a.dtype), bias=op.has("bias"))]
+
+
+def _grouped_matmul(op: Arguments, target: Target) -> list[Part]:
+    """One matmul for each expert. The split among them depends on data, and is taken as even."""
+    a = op.tensor("input")
+    b = op.tensor("other")
+    offsets = op.optional_tensor("offsets")
+    groups = offsets.numel if offsets else a.shape[0]
+    m, k = a.shape[-2:]
+    n = b.shape[-1]
+    if len(a.shape) == len(b.shape) == 2:
+        k = ceil(k / groups)
+    elif len(a.shape) == 2:
+        m = ceil(m / groups)
+    elif len(b.shape) == 2:
+        n = ceil(n / groups)
+    precision = target.cublas_precision(a.dtype)
+    return [matmul_part(Tensor((groups, m, k), a.dtype), Tensor((groups, k, n), b.dtype), precision)]
+
+
+def _fits_blas(matrix: Tensor) -> bool:
+    """cuBLAS takes rows or columns that lie side by side and do not overlap."""
+    if len(matrix.shape) < 2 or 1 in matrix.shape[-2:]:
+        return True
+    rows, columns = matrix.shape[-2:]
+    row_stride, column_stride = strides(matrix)[-2:]
+    return (column_stride == 1 and row_stride >= columns) or (row_stride == 1 and column_stride >= rows)
+
+
+def _lower(op: Arguments) -> list[Call]:
+    return repacked(op, "input other", _fits_blas)
+
+
+def _lower_with_bias(op: Arguments) -> list[Call]:
+    """Only a vector is added inside the matmul's kernel. A matrix is first copied into the result."""
+    bias = op.tensor("bias")
+    is_copied = len(bias.shape) > 1 and op.call.outputs and op.value("beta") != 0 and not op.is_in_place
+    return [copy(bias, op.output()), *_lower(op)] if is_copied else _lower(op)
+
+
+_PLAIN = {"arguments": "input other", "family": "gemm", "parts": _matmul, "blas_libraries": ("cublas",)}
+_WITH_BIAS = _PLAIN | {"arguments": "bias input other beta"}
+_LAYER = {"host": "gemm", "batch_axis": BatchAxis.MATMUL, "shows_batch": ShowsBatch.ROWS, "weights": "other"}
+
+define("mm", lowering=_lower, autocast=Autocast.LOWER, **_PLAIN, **_LAYER)
+define("bmm", lowering=_lower, autocast=Autocast.LOWER, host="gemm", shows_batch=ShowsBatch.ROWS, **_PLAIN)
+define("mv", autocast=Autocast.LOWER, **_PLAIN)
+define("dot vdot", autocast=Autocast.WIDEST, **_PLAIN)
+define("_scaled_mm _scaled_mm_v2 _int_mm", **_PLAIN, **_LAYER)
+define(
+    "addmm _addmm_activation",
+    lowering=_lower_with_bias,
+    autocast=Autocast.LOWER,
+    **_WITH_BIAS | {"blas_libraries": ("cublas", "cublaslt")},
+    **_LAYER,
+)
+define("baddbmm", lowering=_lower_with_bias, autocast=Autocast.LOWER, host="gemm", **_WITH_BIAS)
+define("addbmm", autocast=Autocast.LOWER, host="gemm", **_WITH_BIAS)
+define("addmv", autocast=Autocast.LOWER, **_WITH_BIAS)
+define(
+    "_grouped_mm",
+    arguments="input other offsets",
+    family="gemm",
+    parts=_grouped_matmul,
+    blas_libraries=("cublas",),
+    host="gemm",
+)
