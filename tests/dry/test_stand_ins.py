@@ -97,7 +97,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_from_pretrained_downloads_only_the_header_and_leaves_no_hollow_file(hub, cli, tmp_path, monkeypatch):
+def test_from_pretrained_downloads_only_the_header_and_leaves_no_file_without_weights(hub, cli, tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     (tmp_path / "work" / "run.py").write_text(

@@ -77,7 +77,7 @@ def test_an_unknown_name_gets_near_matches_and_the_way_to_add_it():
 def test_an_unlisted_variant_is_matched_by_its_properties_with_a_warning():
     gpu, (warning,) = identify("A100-PG509-200", (8, 0), 108, 40 * GIB)
     assert gpu.name == "A100 SXM4 40GB"
-    assert "not in the catalogue" in warning
+    assert "not in the catalogue" in warning.text
     assert identify("Tesla V100-DGXS-32GB", (7, 0), 80, 32 * GIB)[0].name == "Tesla V100 SXM2 32GB"
 
 
@@ -87,12 +87,12 @@ def test_an_unlisted_variant_is_matched_by_its_properties_with_a_warning():
 def test_other_hardware_is_not_recognised(told):
     gpu, (warning,) = identify(*told)
     assert gpu is None
-    assert "kerbitat gpus add" in warning
+    assert "kerbitat gpus add" in warning.text
 
 
 def test_a_power_cap_is_pointed_out():
     assert identify("NVIDIA H200", (9, 0), 132, 140 * GIB, 700) == (find("H200"), [])
-    assert "400 W of its 700 W" in identify("NVIDIA H200", (9, 0), 132, 140 * GIB, 400)[1][0]
+    assert "400 W of its 700 W" in identify("NVIDIA H200", (9, 0), 132, 140 * GIB, 400)[1][0].text
 
 
 def test_a_mig_slice_is_its_share_of_the_gpu():
@@ -100,7 +100,7 @@ def test_a_mig_slice_is_its_share_of_the_gpu():
     assert (part.sms, part.memory_gb, part.bandwidth_gb_s) == (42, 20, whole.bandwidth_gb_s / 2)
     assert part.fp16_tflops == pytest.approx(whole.fp16_tflops * 42 / 108)
     assert find(part.name) == part
-    assert "calibrate" in warning
+    assert "calibrate" in warning.text
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from kerbitat.errors import CaptureError
 
@@ -36,22 +37,31 @@ def author_of(file: str) -> Author:
     return Author.PYTHON if file.startswith(("<frozen", sysconfig.get_path("stdlib"))) else Author.USER
 
 
-def users_line(places: Iterable[tuple[str, int]]) -> str:
+class Lines(NamedTuple):
+    """Each is like `train.py:12`, or empty."""
+
+    user: str
+    library: str
+
+    def __str__(self) -> str:
+        return f"{self.user} (in {self.library})" if self.user and self.library else self.user or self.library
+
+
+def lines_of(places: Iterable[tuple[str, int]]) -> Lines:
     """Of a stack given from the inside out, the user's innermost line, with the library line it led to."""
     library = ""
     for file, line in places:
         author = author_of(file)
         if author is Author.USER:
-            own = f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
-            return f"{own} (in {library})" if library else own
+            return Lines(f"{file.removeprefix(os.getcwd() + os.sep)}:{line}", library)
         if author is Author.LIBRARY and not library:
             library = f"{file.rpartition(_PACKAGES)[2]}:{line}"
-    return library
+    return Lines("", library)
 
 
 def failing_line(error: BaseException) -> str:
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return users_line(reversed(places))
+    return str(lines_of(reversed(places)))
 
 
 def statements_around(file: str, line: int) -> list[ast.AST]:

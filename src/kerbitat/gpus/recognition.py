@@ -5,10 +5,40 @@ import re
 from kerbitat.gpus import names, slices
 from kerbitat.gpus.lookup import added, catalogue, lookup
 from kerbitat.gpus.spec import Gpu
+from kerbitat.notices import Notice, NoticeKind, Weight
 
 _OTHER_VENDORS = re.compile(r"\b(amd|radeon|instinct|intel|mi\d{3}x?)\b", re.IGNORECASE)
 _CAPPED = 0.9
 _MEMORY_TOLERANCE = 0.1  # ECC and the driver's reserve move the total by up to 7%
+
+_SLICE = NoticeKind(
+    "recorded_on_slice",
+    Weight.MINOR,
+    "{recorded_gpu} is taken as its share of the whole GPU. `kerbitat calibrate` on it would measure it.",
+)
+_LOOKALIKE = NoticeKind(
+    "recorded_gpu_lookalike",
+    Weight.MINOR,
+    "{recorded_gpu} is not in the catalogue. It is taken as {taken_as}, which has the same recorded "
+    "properties{others}; its clocks and power limit may differ.",
+)
+_OTHER_MEMORY = NoticeKind(
+    "recorded_gpu_other_memory",
+    Weight.MINOR,
+    "{recorded_gpu} is taken as {taken_as}, although that has {memory_gb:g} GB of memory.",
+)
+_UNKNOWN = NoticeKind(
+    "recorded_gpu_unknown",
+    Weight.MAJOR,
+    "{recorded_gpu} is not in the catalogue{near_matches}. Add it with `kerbitat gpus add FILE`, from its spec sheet "
+    "or from the file that `kerbitat calibrate` writes on it.",
+)
+_POWER_LIMITED = NoticeKind(
+    "recorded_gpu_power_limited",
+    Weight.MINOR,
+    "This {recorded_gpu} is limited to {power_limit_w:.0f} W of its {tdp_w:.0f} W, so other GPUs may be faster than "
+    "predicted. `kerbitat calibrate` on it would measure the effect.",
+)
 
 
 def identify(
@@ -17,7 +47,7 @@ def identify(
     sms: int = 0,
     memory_bytes: int = 0,
     power_limit_w: float = 0.0,
-) -> tuple[Gpu | None, list[str]]:
+) -> tuple[Gpu | None, list[Notice]]:
     """The GPU with these recorded properties, or None, and what the user should know of the match.
 
     Zero and "" mean that the recording does not tell. Every match that is not by name comes with a warning.
@@ -25,7 +55,7 @@ def identify(
     named = lookup(variant_name(name, sms, memory_bytes)) or lookup(name)
     if named and slices.split_name(name) and named not in added():
         named = lookup(f"{name} ({sms} SMs)") or named
-        return named, [f"{name} is taken as its share of the whole GPU. `kerbitat calibrate` on it would measure it."]
+        return named, [_SLICE(recorded_gpu=name)]
     if named and has_properties(named, compute_capability, sms, memory_bytes):
         return (named, []) if slices.split_name(name) else _at_power(named, power_limit_w)
     recorded = _describe(name, compute_capability, sms, memory_bytes)
@@ -34,19 +64,15 @@ def identify(
         if alike:
             gpu = max(alike, key=lambda gpu: _resemblance(name, gpu))
             others = ", ".join(other.name for other in alike if other is not gpu)
-            return gpu, [
-                f"{recorded} is not in the catalogue. It is taken as {gpu.name}, which has the same recorded "
-                f"properties{f' (so do: {others})' if others else ''}; its clocks and power limit may differ."
-            ]
+            also = f" (so do: {others})" if others else ""
+            return gpu, [_LOOKALIKE(recorded_gpu=recorded, taken_as=gpu.name, others=also)]
     if named and has_properties(named, compute_capability, sms, 0):
-        return named, [f"{recorded} is taken as {named.name}, although that has {named.memory_gb:g} GB of memory."]
+        return named, [_OTHER_MEMORY(recorded_gpu=recorded, taken_as=named.name, memory_gb=named.memory_gb)]
     if not name and not sms:
         return None, []
     near = ", ".join(names.near_matches(name, catalogue())) if name else ""
-    return None, [
-        f"{recorded} is not in the catalogue{f' (near matches: {near})' if near else ''}. Add it with "
-        "`kerbitat gpus add FILE`, from its spec sheet or from the file that `kerbitat calibrate` writes on it."
-    ]
+    hint = f" (near matches: {near})" if near else ""
+    return None, [_UNKNOWN(recorded_gpu=recorded, near_matches=hint)]
 
 
 def has_properties(gpu: Gpu, compute_capability: tuple[int, int], sms: int, memory_bytes: int) -> bool:
@@ -64,13 +90,10 @@ def capped_name(gpu: Gpu, power_limit_w: float) -> str:
     return f"{gpu.name} at {power_limit_w:.0f} W" if 0 < power_limit_w < _CAPPED * gpu.tdp_w else gpu.name
 
 
-def _at_power(gpu: Gpu, power_limit_w: float) -> tuple[Gpu, list[str]]:
+def _at_power(gpu: Gpu, power_limit_w: float) -> tuple[Gpu, list[Notice]]:
     if calibrated := lookup(capped_name(gpu, power_limit_w)):
         return calibrated, []
-    return gpu, [
-        f"This {gpu.name} is limited to {power_limit_w:.0f} W of its {gpu.tdp_w:.0f} W, so other GPUs may be faster "
-        "than predicted. `kerbitat calibrate` on it would measure the effect."
-    ]
+    return gpu, [_POWER_LIMITED(recorded_gpu=gpu.name, power_limit_w=power_limit_w, tdp_w=gpu.tdp_w)]
 
 
 def _resemblance(name: str, gpu: Gpu) -> tuple[bool, bool, float]:

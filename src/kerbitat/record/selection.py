@@ -2,16 +2,40 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from msgspec import Struct, structs
 
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice, NoticeKind, Weight, texts
 from kerbitat.record.events import Kernel
 from kerbitat.record.profile import Profile
 
 EVENT_KINDS = ("kernels", "copies", "api", "memory", "ops")
+
+_SOME_KERNELS = NoticeKind(
+    "some_kernels_selected",
+    Weight.MAJOR,
+    "This profile holds {count:,} of the {total:,} kernels that ran, so a prediction from it is not one of the whole "
+    "step.",
+)
+_NO_KERNELS = NoticeKind(
+    "no_kernels_selected",
+    Weight.MAJOR,
+    "This profile holds no kernels, so a prediction from it is not one of the whole step.",
+)
+_NO_SUCH_REGION = NoticeKind(
+    "no_such_region", Weight.MAJOR, "No region named {region!r} launched GPU work. The regions recorded: {recorded}."
+)
+_NO_SUCH_KERNEL = NoticeKind(
+    "no_such_kernel",
+    Weight.MAJOR,
+    "No kernel's name matches {patterns}. The longest-running of those recorded: {recorded}.",
+)
+_NO_SUCH_LAUNCH = NoticeKind(
+    "no_such_launch", Weight.MAJOR, "No launch is numbered {first:,} or more: there were {count:,}."
+)
 
 
 class Span(Struct, frozen=True):
@@ -68,28 +92,36 @@ def select(
 
 
 def _texts(given: str | Iterable[str] | None, name: str) -> tuple[str, ...]:
-    texts = () if given is None else tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
-    if not all(isinstance(text, str) for text in texts):
+    items = () if given is None else tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+    if not all(isinstance(text, str) for text in items):
         raise InputError(f"{name}= takes a string or a list of strings, not {given!r}.")
-    return tuple(map(str, texts))
+    return tuple(map(str, items))
 
 
 def narrow(profile: Profile, selection: Selection) -> Profile:
     """The profile with only the selected kernels. It loses its step time, which is no longer theirs."""
     if not selection.drops_kernels:
         return profile
-    kept, warning = _chosen(profile, selection)
+    kept, notice = _chosen(profile, selection)
     if selection.patterns or selection.launches:
         kept = [kernel for kernel in kept if kernel.kind == "kernel"]
-    if warning is None:
+    if notice is None:
         count = sum(kernel.kind == "kernel" for kernel in kept)
-        held = f"{count:,} of the {profile.kernel_count:,} kernels that ran" if count else "no kernels"
-        warning = f"This profile holds {held}, so a prediction from it is not one of the whole step."
+        notice = _SOME_KERNELS(count=count, total=profile.kernel_count) if count else _NO_KERNELS()
     untimed: dict[str, object] = {"step_ms": None, "host_ms": None, "loading": [], "loader_wait_ms": 0.0}
-    return structs.replace(profile, kernels=kept, warnings=[*profile.warnings, warning], **untimed)
+    narrowed = structs.replace(profile, kernels=kept, warnings=[], notices=[], **untimed)
+    narrowed.warn(*profile.all_notices(), notice)
+    return narrowed
 
 
-def _chosen(profile: Profile, selection: Selection) -> tuple[list[Kernel], str | None]:
+def drop_notices(profile: Profile, is_unwanted: Callable[[Notice], bool]) -> None:
+    """For whoever makes the profile. It gets new lists, since a copy of it may share the old ones."""
+    kept = [notice for notice in profile.all_notices() if not is_unwanted(notice)]
+    profile.notices = kept
+    profile.warnings = texts(kept)
+
+
+def _chosen(profile: Profile, selection: Selection) -> tuple[list[Kernel], Notice | None]:
     """The selected GPU work, or none and what to choose instead."""
     kept = profile.kernels
     if selection.region:
@@ -102,7 +134,7 @@ def _chosen(profile: Profile, selection: Selection) -> tuple[list[Kernel], str |
 
         if not (kept := list(filter(inside, kept))):
             names = ", ".join(name for name, _ in Counter(r.name for r in profile.regions).most_common(8)) or "none"
-            return [], f"No region named {selection.region!r} launched GPU work. The regions recorded: {names}."
+            return [], _NO_SUCH_REGION(region=selection.region, recorded=names)
     if selection.patterns:
         time_us: Counter[str] = Counter()
         for kernel in kept:
@@ -112,12 +144,12 @@ def _chosen(profile: Profile, selection: Selection) -> tuple[list[Kernel], str |
         if not matched:
             asked = " or ".join(map(repr, selection.patterns))
             names = "; ".join(name[:80] for name, _ in time_us.most_common(5)) or "none"
-            return [], f"No kernel's name matches {asked}. The longest-running of those recorded: {names}."
+            return [], _NO_SUCH_KERNEL(patterns=asked, recorded=names)
         kept = [kernel for kernel in kept if kernel.name in matched]
     if selection.launches:
         launched = [kernel for kernel in kept if kernel.kind == "kernel"]
         if not (kept := launched[selection.launches.first - 1 : selection.launches.last]):
-            return [], f"No launch is numbered {selection.launches.first:,} or more: there were {len(launched):,}."
+            return [], _NO_SUCH_LAUNCH(first=selection.launches.first, count=len(launched))
     return kept, None
 
 

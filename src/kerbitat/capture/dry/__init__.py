@@ -12,12 +12,15 @@ from kerbitat.capture.guard import Guard, Protection, workspace_for
 from kerbitat.capture.script import Script
 from kerbitat.errors import CaptureError
 from kerbitat.files import PathLike
+from kerbitat.notices import NoticeKind, Weight
 from kerbitat.record import Profile
 
 if TYPE_CHECKING:
     from kerbitat.capture.script_steps import StepBy
 
 __all__ = ["dry_run", "dry_run_script"]
+
+_HELD_BACK = NoticeKind("held_back", Weight.REMARK, "{summary}")
 
 
 def _need_torch() -> None:
@@ -49,7 +52,7 @@ def dry_run(
             raise CaptureError(f"build() returned {type(step).__name__}, which cannot be called. {advice}")
         name = getattr(build, "__name__", "")
         profile = session.record(step, name if name.isidentifier() else "")
-    profile.warnings += held_back
+    profile.warn(*(_HELD_BACK(summary=summary) for summary in held_back))
     return profile
 
 

@@ -23,6 +23,11 @@ from kerbitat.capture.dry.weights import entries_for, header_only
 from kerbitat.capture.guard import Guard
 from kerbitat.capture.patches import Patches
 from kerbitat.errors import CaptureError
+from kerbitat.notices import NoticeKind, Weight
+
+_NOT_SAVED = NoticeKind(
+    "checkpoint_not_saved", Weight.REMARK, "nothing was saved, because the tensors of a dry run have no values."
+)
 
 
 def _lacks_values(run: Dispatcher, contents: Any) -> bool:
@@ -52,7 +57,7 @@ class _Saving:
         path = target if isinstance(target, str | bytes | PathLike) else getattr(target, "name", None)
         is_named = isinstance(path, str | bytes | PathLike)
         if guard is None or not guard.workspace.is_on or (is_named and not guard.holds_back(path)):
-            self._run.tape.note("nothing was saved, because the tensors of a dry run have no values.")
+            self._run.tape.note(_NOT_SAVED())
             return False
         guard.note_guess()
         return True

@@ -15,6 +15,7 @@ from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.operators import map_tensors
 from kerbitat.capture.dry.storages import CPU, CUDA
 from kerbitat.capture.patches import Patches
+from kerbitat.notices import NoticeKind, Weight
 from kerbitat.record import Call
 
 # Code that asks is told of an Ampere card with 80 GB: the oldest that takes every usual fast path.
@@ -36,6 +37,12 @@ _ZERO = """
 """
 _GRAPH_EFFORT, _GRAPH_OPS_FOR_ONE = 10, 50  # what a replay costs the dry run, in ops that really run
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+
+_ASKED_FOR_GPU = NoticeKind(
+    "gpu_properties_assumed",
+    Weight.MINOR,
+    "the code asks which GPU it has, and was told compute capability 8.0 with 80 GB.",
+)
 
 
 def _constant(value: Any) -> Callable[..., Any]:
@@ -128,7 +135,7 @@ def install_cuda(run: Dispatcher, patches: Patches) -> None:
         run.tape.add(Call("cuda::synchronize"))
 
     def describing(value: Any, *_: Any, **__: Any) -> Any:
-        run.tape.note("the code asks which GPU it has, and was told compute capability 8.0 with 80 GB.", own=True)
+        run.tape.note(_ASKED_FOR_GPU(), own=True)
         return value
 
     def is_capturing(*_: Any) -> bool:

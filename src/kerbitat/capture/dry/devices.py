@@ -171,7 +171,7 @@ class DeviceMode(TorchFunctionMode):
     def _set_data(self, tensor: Tensor, data: Tensor) -> None:
         """PyTorch lets `.data` change between the CPU and CUDA, but not between the CPU and meta."""
         if tensor.is_meta and not data.is_meta:
-            data = self._run.ledger.hollow(data, Place.HOST)
+            data = self._run.ledger.meta_like(data, Place.HOST)
         elif data.is_meta and not tensor.is_meta:
             private.swap_contents(tensor, data.detach().requires_grad_(tensor.requires_grad))
         tensor.data = data

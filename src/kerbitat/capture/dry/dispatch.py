@@ -135,14 +135,14 @@ class Dispatcher:
         device = kwargs.get("device")
         if any(tensor.is_cuda for tensor in inputs):
             raise CaptureError("A tensor is already on a real GPU. Create the model and its inputs inside the dry run.")
-        hollow = [tensor for tensor in inputs if tensor.is_meta]
+        meta_inputs = [tensor for tensor in inputs if tensor.is_meta]
         self.effort += 1
-        if not hollow and device != META:
+        if not meta_inputs and device != META:
             if self.observer:
                 self.observer.ran_on_cpu(schema)
             return self._on_cpu(schema, args, kwargs)
         self.gpu_ops += 1
-        place = self._place(schema, hollow, device)
+        place = self._place(schema, meta_inputs, device)
         bound = schema.bind(args, kwargs)
         if place is not Place.META and (special := dynamic.handler(schema, bound, device)):
             if self.observer:
@@ -152,6 +152,8 @@ class Dispatcher:
             out = schema.op(*args, **kwargs) if schema.is_view else self._outputs(schema, args, kwargs, inputs)
         except dynamic.SizedByValuesError:
             out = dynamic.with_guessed_sizes(self, schema, args, kwargs)
+            if self.observer:
+                self.observer.read_values(inputs)
         self.record(schema.name, bound, out, place)
         if schema.reshapes:
             self._follow_resizing(tensors_in(bound[i] for i in schema.written))
@@ -168,14 +170,14 @@ class Dispatcher:
             if schema.name != "aten::empty" or "allocate" not in str(error):
                 raise
         # A weight that is larger than this machine's memory.
-        return self.ledger.hollow(schema.op(*args, **kwargs | {"device": META}), Place.HOST)
+        return self.ledger.meta_like(schema.op(*args, **kwargs | {"device": META}), Place.HOST)
 
-    def _place(self, schema: Schema, hollow: list[torch.Tensor], device: Any) -> Place:
+    def _place(self, schema: Schema, meta_inputs: list[torch.Tensor], device: Any) -> Place:
         if device == META and self.thread.wanted is not None:
             return self.thread.wanted
-        if not hollow or schema.name == "aten::lift_fresh":
+        if not meta_inputs or schema.name == "aten::lift_fresh":
             return Place.GPU
-        return max(self.ledger.place(tensor) or Place.META for tensor in hollow)
+        return max(self.ledger.place(tensor) or Place.META for tensor in meta_inputs)
 
     def _follow_resizing(self, written: list[torch.Tensor]) -> None:
         for tensor in written:

@@ -5,16 +5,16 @@ Each handler takes the dispatcher, the op's schema, its arguments and the place 
 
 import builtins
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.operators import Schema, map_tensors, schema_of, tensors_in
-from kerbitat.capture.dry.storages import CPU, META, Place
-
-if TYPE_CHECKING:
-    from kerbitat.capture.dry.dispatch import Dispatcher
+from kerbitat.capture.dry.storages import CPU, META, Ledger, Place
+from kerbitat.capture.dry.tape import Tape
+from kerbitat.capture.dry.values import Values
+from kerbitat.notices import Field, NoticeKind, Weight
 
 _SIZED_BY_VALUES = {
     "aten::nonzero", "aten::masked_select", "aten::bincount", "aten::_unique", "aten::_unique2", "aten::unique_dim",
@@ -25,6 +25,42 @@ _MAX_REAL_BYTES = 1 << 20  # Larger floating-point tensors that come back to the
 _MAX_TRIAL_BYTES = 1 << 28
 _MAX_GUESSED_POSITIONS = 1 << 20
 _MASKS = (torch.bool, torch.uint8)
+_GIVE_SHAPES = "Give it shapes with torch.library.register_fake."
+
+_GUESSED_VALUE = NoticeKind(
+    "guessed_value", Weight.MINOR, "the code reads a tensor's value, which a dry run does not have; {assumption}"
+)
+_GUESSED_COPY = NoticeKind(
+    "guessed_host_copy",
+    Weight.MINOR,
+    "the code copies a tensor's values to the host, which a dry run does not have; {assumption}",
+)
+_GUESSED_SIZE = NoticeKind(
+    "guessed_size",
+    Weight.MAJOR,
+    "the size of {op}'s result depends on values, which a dry run does not have; {assumption}",
+)
+_TRIED_ON_CPU = NoticeKind(
+    "op_tried_on_cpu",
+    Weight.MINOR,
+    "{op} has no meta kernel, so it was tried on the CPU with inputs of ones. " + _GIVE_SHAPES,
+)
+_TAKEN_LIKE_INPUT = NoticeKind(
+    "op_output_assumed",
+    Weight.MAJOR,
+    "{op} has no meta kernel, so its result was taken to be like its first input. " + _GIVE_SHAPES,
+)
+
+
+class Run(Protocol):
+    """What the handlers need of the dispatcher."""
+
+    tape: Tape
+    ledger: Ledger
+    values: Values
+
+    def record(self, name: str, arguments: list[Any], out: Any, place: Place) -> None: ...
+    def dispatch(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
 
 def handler(schema: Schema, bound: list[Any], device: Any) -> Callable[..., Any] | None:
@@ -44,30 +80,30 @@ def handler(schema: Schema, bound: list[Any], device: Any) -> Callable[..., Any]
     return _make_on_host if device == CPU else None
 
 
-def _note_guess(run: "Dispatcher", inputs: list[torch.Tensor], what: str, unknown: str) -> bool:
+def _note_guess(run: Run, inputs: list[torch.Tensor], kind: NoticeKind, unknown: str, **fields: Field) -> bool:
     if all(map(run.values.is_certain, inputs)):
         return False
     spread = all(map(run.values.is_known, inputs))
-    how = "choices by argmax, topk or sort were spread evenly" if spread else unknown
-    run.tape.guess(f"{what}, which a dry run does not have; {how}")
+    assumption = "choices by argmax, topk or sort were spread evenly" if spread else unknown
+    run.tape.guess(kind(assumption=assumption, **fields))
     return True
 
 
-def _read(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
+def _read(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     inputs = tensors_in(args)
     if schema.name == "aten::_local_scalar_dense" or all(map(run.values.is_known, inputs)):
         answer = run.values.run(schema, args, kwargs)
     else:
         answer = run.ledger.find(inputs[0]) is run.ledger.find(inputs[1])
-    _note_guess(run, inputs, "the code reads a tensor's value", f"{answer} was assumed")
+    _note_guess(run, inputs, _GUESSED_VALUE, f"{answer} was assumed")
     run.record(schema.name, schema.bind(args, kwargs), None, place)
     return answer
 
 
-def _size_by_values(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
+def _size_by_values(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     """Where the values are unknown the result is given its largest size, which errs towards not fitting."""
     source = args[1] if schema.name == "aten::masked_select" else args[0]
-    guessed = _note_guess(run, [source], f"the size of {schema.name}'s result depends on values", "the largest is used")
+    guessed = _note_guess(run, [source], _GUESSED_SIZE, "the largest is used", op=schema.name)
     known = run.values.is_known(source)
     if schema.name == "aten::nonzero" and not known:
         real = torch.empty_strided((source.numel(), source.dim()), (1, source.numel()), dtype=torch.int64, device=META)
@@ -91,7 +127,7 @@ def _size_by_values(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[s
     return out
 
 
-def _index_by_mask(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
+def _index_by_mask(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     """As on CUDA, a mask is first turned into positions."""
     indices = []
     for index in args[1]:
@@ -102,7 +138,7 @@ def _index_by_mask(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[st
     return run.dispatch(schema, (args[0], indices), kwargs)
 
 
-def _pack(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
+def _pack(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     padded, lengths, batch_first = args
     longest = padded.shape[1 if batch_first else 0]
     _, batch_sizes = schema.op(torch.empty(longest, len(lengths), 1, device=CPU), run.values.real(lengths), False)
@@ -111,7 +147,7 @@ def _pack(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], 
     return out
 
 
-def _copy_to_host(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
+def _copy_to_host(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     (source,) = args
     block = run.ledger.find(source)
     weight = block is not None and block.category == "weights"
@@ -119,20 +155,20 @@ def _copy_to_host(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str
         out = schema.op(source, **kwargs | {"device": META})
     else:
         if not private.in_backward():
-            _note_guess(run, [source], "the code copies a tensor's values to the host", "ones were assumed")
+            _note_guess(run, [source], _GUESSED_COPY, "ones were assumed")
         out = run.values.run(schema, args, kwargs)
     run.record(schema.name, schema.bind(args, kwargs), out, Place.HOST)
     return out
 
 
-def _write_to_host(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
-    _note_guess(run, tensors_in(args), "the code copies a tensor's values to the host", "ones were assumed")
+def _write_to_host(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
+    _note_guess(run, tensors_in(args), _GUESSED_COPY, "ones were assumed")
     out = run.values.run(schema, args, kwargs)
     run.record(schema.name, schema.bind(args, kwargs), out, Place.HOST)
     return out
 
 
-def _make_on_host(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
+def _make_on_host(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     return run.values.run(schema, args, kwargs)
 
 
@@ -140,7 +176,7 @@ class SizedByValuesError(Exception):
     """An op's meta kernel needs a size that only values could give."""
 
 
-def with_guessed_sizes(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+def with_guessed_sizes(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
     """For an op such as NMS, which keeps some of its input's rows. Keeping all errs towards not fitting."""
     inputs = tensors_in(schema.bind(args, kwargs))
     rows = max((tensor.size(0) for tensor in inputs if tensor.dim()), default=1)
@@ -152,16 +188,11 @@ def with_guessed_sizes(run: "Dispatcher", schema: Schema, args: Any, kwargs: dic
 
     out = private.call_fake_kernel(schema.op, guess, *args, **kwargs)
     largest = ", ".join(f"{size:,}" for size in sizes)
-    run.tape.guess(
-        f"the size of {schema.name}'s result depends on values, which a dry run does not have; "
-        f"the largest, {largest}, is a guess"
-    )
-    if run.observer:
-        run.observer.read_values(inputs)
+    run.tape.guess(_GUESSED_SIZE(op=schema.name, assumption=f"the largest, {largest}, is a guess"))
     return out
 
 
-def without_meta_kernel(run: "Dispatcher", schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+def without_meta_kernel(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
     """Learn the outputs from the op's CPU kernel, or else take each to be like the first input."""
     bound = schema.bind(args, kwargs)
     inputs = tensors_in(bound)
@@ -169,7 +200,6 @@ def without_meta_kernel(run: "Dispatcher", schema: Schema, args: Any, kwargs: di
         return None
     if schema.written and schema.returns == ["Tensor"]:
         return bound[schema.written[0]]
-    advice = "Give it shapes with torch.library.register_fake."
     on_cpu = any(private.has_kernel(schema.op, key) for key in ("CPU", "CompositeExplicitAutograd"))
     if on_cpu and sum(tensor.nbytes for tensor in inputs) <= _MAX_TRIAL_BYTES:
         try:
@@ -177,10 +207,12 @@ def without_meta_kernel(run: "Dispatcher", schema: Schema, args: Any, kwargs: di
         except (RuntimeError, AssertionError, IndexError):
             pass  # Its body needs a GPU, or real values.
         else:
-            run.tape.note(f"{schema.name} has no meta kernel, so it was tried on the CPU with inputs of ones. {advice}")
+            run.tape.note(_TRIED_ON_CPU(op=schema.name))
             return map_tensors(lambda tensor: torch.empty_like(tensor, device=META), real)
     if not inputs or set(schema.returns) != {"Tensor"}:
-        raise NotImplementedError(f"{schema.name} has no meta kernel, and its results cannot be guessed. {advice}")
-    run.tape.note(f"{schema.name} has no meta kernel, so its result was taken to be like its first input. {advice}")
+        raise NotImplementedError(
+            f"{schema.name} has no meta kernel, and its results cannot be guessed. {_GIVE_SHAPES}"
+        )
+    run.tape.note(_TAKEN_LIKE_INPUT(op=schema.name))
     outputs = tuple(torch.empty_like(inputs[0], device=META) for _ in schema.returns)
     return outputs if len(outputs) > 1 else outputs[0]

@@ -22,10 +22,20 @@ from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.tape import frames
 from kerbitat.capture.failures import Author, author_of
 from kerbitat.capture.patches import Patches
+from kerbitat.notices import NoticeKind, Weight
 
 _PACKAGE, _INTERFACE, _PADDING = "flash_attn", "flash_attn.flash_attn_interface", "flash_attn.bert_padding"
 _VERSION = "2.8.3"
 _NO_WINDOW = (-1, -1)
+
+_GUESSED_LENGTHS = NoticeKind(
+    "guessed_lengths",
+    Weight.MINOR,
+    "FlashAttention's lengths depend on values, which a dry run does not have; equal ones are used",
+)
+_ASSUMED_INSTALLED = NoticeKind(
+    "flash_attn_assumed", Weight.REMARK, "flash-attn is not installed here. It is taken to be where the job will run."
+)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, window: tuple[int, int]) -> Tensor:
@@ -108,9 +118,7 @@ class _Interface:
         with private.real_cpu():
             if self._run.values.is_known(offsets):
                 return list(self._run.values.real(offsets).diff().tolist())
-        self._run.tape.guess(
-            "FlashAttention's lengths depend on values, which a dry run does not have; equal ones are used"
-        )
+        self._run.tape.guess(_GUESSED_LENGTHS())
         return [tokens // (len(offsets) - 1)] * (len(offsets) - 1)
 
     def functions(self) -> dict[str, Any]:
@@ -168,7 +176,7 @@ class _StandIn:
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(self._contents[module.__name__])
-        self._run.tape.notes["flash-attn is not installed here. It is taken to be where the job will run."] = None
+        self._run.tape.warn(_ASSUMED_INSTALLED())
 
     def withdraw(self) -> None:
         sys.meta_path.remove(self)

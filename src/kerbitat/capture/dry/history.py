@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kerbitat.capture import batches
 from kerbitat.capture.loading import Loader
+from kerbitat.notices import Notice
 
 
 class Input(NamedTuple):
@@ -93,7 +94,7 @@ class Batch(NamedTuple):
     tokens: int
     micro_batches: int
 
-    def warnings(self) -> list[str]:
+    def notices(self) -> list[Notice]:
         return batches.accumulated(self.samples, self.micro_batches)
 
 

@@ -10,16 +10,22 @@ from torch import nn
 
 from kerbitat.capture.dry.tape import Tape
 from kerbitat.capture.patches import Patches
+from kerbitat.notices import NoticeKind, Weight
 
 _SWITCH = "USE_HUB_KERNELS"
-LEFT_OUT = (
-    "With the kernels package installed, transformers may fuse some layers with kernels from the hub. "
-    "The dry run uses PyTorch's own ops, which can be slower and need more memory."
-)
 _SIGNS_OF_A_REFERENCE_PATH = ("fast path is not available", "falling back to its reference")
-_REFERENCE_PATH = (
+
+LEFT_OUT = NoticeKind(
+    "hub_kernels_left_out",
+    Weight.MINOR,
+    "With the kernels package installed, transformers may fuse some layers with kernels from the hub. The dry run uses "
+    "PyTorch's own ops, which can be slower and need more memory.",
+)
+_REFERENCE_PATH = NoticeKind(
+    "reference_path",
+    Weight.MAJOR,
     "Some layers are priced on transformers' slow reference path. With their own kernels installed (mamba-ssm, "
-    "causal-conv1d or flash-linear-attention) they are much faster, and need less memory."
+    "causal-conv1d or flash-linear-attention) they are much faster, and need less memory.",
 )
 
 
@@ -35,7 +41,7 @@ def note_reference_paths(tape: Tape, patches: Patches) -> None:
 
     def warning_once(original: Any, logger: logging.Logger, message: object, *args: Any, **kwargs: Any) -> None:
         if any(sign in str(message) for sign in _SIGNS_OF_A_REFERENCE_PATH):
-            tape.notes[_REFERENCE_PATH] = None
+            tape.warn(_REFERENCE_PATH())
         original(logger, message, *args, **kwargs)
 
     def install(_: object) -> None:

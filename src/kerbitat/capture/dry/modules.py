@@ -55,7 +55,7 @@ class Modules:
             return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
 
     def _without_data(self, tensor: torch.Tensor) -> torch.Tensor:
-        twin = self._run.ledger.hollow(tensor, Place.HOST)
+        twin = self._run.ledger.meta_like(tensor, Place.HOST)
         with private.real_cpu():
             if tensor.numel() <= 16:  # a learned temperature or scale, which code may read
                 self._run.values.keep(twin, tensor, guessed=False)

@@ -7,10 +7,15 @@ import torch
 
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.patches import Patches
+from kerbitat.notices import NoticeKind, Weight
+
+_PAGED = NoticeKind(
+    "paged_optimizer", Weight.MINOR, "a paged optimizer's state is counted as if all of it stayed on the GPU."
+)
 
 
 def _paged_tensor(run: Dispatcher, *shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> torch.Tensor:
-    run.tape.note("a paged optimizer's state is counted as if all of it stayed on the GPU.")
+    run.tape.note(_PAGED())
     return torch.empty(shape, dtype=dtype, device="cuda")
 
 

@@ -211,8 +211,8 @@ def skip_rejection_sampling(patches: Patches) -> None:
 
     def draw(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         with no_function_modes():
-            hollow = tensor.is_meta
-        return tensor if hollow else original(tensor, *args, **kwargs)
+            is_meta = tensor.is_meta
+        return tensor if is_meta else original(tensor, *args, **kwargs)
 
     patches.wrap(torch.nn.init, "_no_grad_trunc_normal_", draw)
 

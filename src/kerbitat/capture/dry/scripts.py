@@ -13,7 +13,35 @@ from kerbitat.capture.guard import Guard
 from kerbitat.capture.script import Script, run_script
 from kerbitat.capture.script_steps import StepBy
 from kerbitat.errors import CaptureError, ReplayError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import Profile, Settings, Watched
+
+_NO_OPTIMIZER_STEP = NoticeKind("no_optimizer_step", Weight.MAJOR, "{script} never stepped an optimizer.")
+_CALL_AS_STEP = NoticeKind("model_call_as_step", Weight.REMARK, "One call of the model in {script} is taken as a step.")
+_NO_REPEATED_STEP = NoticeKind(
+    "no_repeated_step", Weight.MINOR, "{script} has no step that repeats, so all of its GPU work is taken as one."
+)
+_ONE_STEP = NoticeKind(
+    "only_first_step",
+    Weight.MAJOR,
+    "{script} ran one step, which also made the optimizer's state. Later steps need more memory: let it run three.",
+)
+_FAILED_WHEN_HURRIED = NoticeKind(
+    "failed_after_short_epoch",
+    Weight.MINOR,
+    "What follows the loop of {script} was not reached: it failed when its epoch was ended early.",
+)
+_FAILED_LATE = NoticeKind(
+    "script_failed_late",
+    Weight.MAJOR,
+    "Nothing after the first {steps:,} step{plural} of {script} was reached. {error}",
+)
+_UNREACHED = NoticeKind(
+    "unreached_lines",
+    Weight.MINOR,
+    "Never reached: {lines}, so its time and memory are not counted. {script} was stopped after {steps:,} "
+    "step{plural}; --watch all runs it to its end.",
+)
 
 
 def record_script(script: Script, by: StepBy, limit: int | str | None, guard: Guard | None, replays: bool) -> Profile:
@@ -34,7 +62,7 @@ class _Recording:
         self._watch.on_step = self._keep_settings
         self._settings: Settings | None = None
         self._late_failure = ""
-        self._warnings: list[str] = []
+        self._notices: list[Notice] = []
 
     def _keep_settings(self) -> None:
         """As they are in a step, and not as a `with` block has put them back."""
@@ -82,8 +110,8 @@ class _Recording:
         if profile.tokens and usual:
             profile.tokens = round(sum(batch_of(passes).tokens for passes in usual) / len(usual))
         uneven = batches.uneven(training_lengths([one for passes in usual for one in passes]), has_ended)
-        profile.warnings = [*self._session.warnings(profile), *batch.warnings(), *uneven, *self._warnings]
-        profile.warnings += self._about_the_end(steps)
+        profile.warn(*self._session.notices(profile), *batch.notices(), *uneven, *self._notices)
+        profile.warn(*self._about_the_end(steps))
         return profile
 
     def _sort_into(self, outline: Outline, end: int, has_ended: bool) -> int:
@@ -91,19 +119,19 @@ class _Recording:
         history, name = self._run.history, self._script.name
         is_training = bool(history.optimizer_steps) and self._by in ("auto", "optimizer")
         if self._by == "optimizer" and not is_training:
-            self._warnings.append(f"{name} never stepped an optimizer.")
+            self._notices.append(_NO_OPTIMIZER_STEP(script=name))
         begin = history.passes[0].first_op if history.passes else 0
         if is_training:
             ends = optimizer_step_ends(history)
             begin = min(begin, ends[0] - 1)
         elif history.passes and self._by != "script":
             ends = module_step_ends(history.passes)
-            self._warnings.append(f"One call of the model in {name} is taken as a step.")
+            self._notices.append(_CALL_AS_STEP(script=name))
         else:
             outline.add("setup", range(begin))
             outline.add("step", range(begin, end))
             if self._by != "script":
-                self._warnings.append(f"{name} has no step that repeats, so all of its GPU work is taken as one.")
+                self._notices.append(_NO_REPEATED_STEP(script=name))
             return 1
         *steps, tail = steps_between(history, begin, [*ends, end])
         has_left_loop = has_ended or bool(self._late_failure) or self._watch.was_cut_between_steps
@@ -124,21 +152,16 @@ class _Recording:
         for ops in tail.own_ops:
             outline.add("after_loop" if has_left_loop else "warm_up", ops)
         if is_training and len(watched) == 1:
-            self._warnings.append(
-                f"{name} ran one step, which also made the optimizer's state. Later steps need more memory: "
-                "let it run three."
-            )
+            self._notices.append(_ONE_STEP(script=name))
         return len(watched)
 
-    def _about_the_end(self, steps: int) -> list[str]:
-        name, seen = self._script.name, f"{steps:,} step{'s' * (steps != 1)}"
+    def _about_the_end(self, steps: int) -> list[Notice]:
+        name = self._script.name
+        plural = "s" * (steps != 1)
         if self._late_failure and self._watch.hurried_from is not None:
-            return [f"What follows the loop of {name} was not reached: it failed when its epoch was ended early."]
+            return [_FAILED_WHEN_HURRIED(script=name)]
         if self._late_failure:
-            return [f"Nothing after the first {seen} of {name} was reached. {self._late_failure}"]
+            return [_FAILED_LATE(script=name, steps=steps, plural=plural, error=self._late_failure)]
         if lines := unreached_lines(self._watch.stack):
-            return [
-                f"Never reached: {', '.join(lines)}, so its time and memory are not counted. {name} was stopped after "
-                f"{seen}; --watch all runs it to its end."
-            ]
+            return [_UNREACHED(script=name, steps=steps, plural=plural, lines=", ".join(lines))]
         return []

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
+from msgspec.structs import replace
 
 from kerbitat.capture import batches
 from kerbitat.capture.dry import blame, hub, private
@@ -29,6 +30,7 @@ from kerbitat.capture.dry.weights import install_weights
 from kerbitat.capture.guard import Guard
 from kerbitat.capture.patches import Patches
 from kerbitat.errors import CaptureError, KerbitatError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import Profile, Settings
 
 NO_GPU_WORK = (
@@ -37,6 +39,13 @@ NO_GPU_WORK = (
 )
 _MAX_NOTES = 20
 _ONE_AT_A_TIME = threading.Lock()
+
+_UNLISTED = NoticeKind("unlisted_assumptions", Weight.MINOR, "{count} more assumptions like these are not listed.")
+_COMPILED_MEMORY = NoticeKind(
+    "dry_compiled_memory",
+    Weight.MINOR,
+    "Peak memory under torch.compile is a rough estimate, and more often low than high.",
+)
 
 
 def _restore_switches(patches: Patches) -> None:
@@ -182,7 +191,7 @@ class Session:
             raise CaptureError(NO_GPU_WORK)
         profile = cutter.profile(ops, name, self.settings())
         uneven = batches.uneven(training_lengths(self.run.history.passes), has_seen_all=False)
-        profile.warnings = [*self.warnings(profile), *batch_of(cutter.passes_in(ops)).warnings(), *uneven]
+        profile.warn(*self.notices(profile), *batch_of(cutter.passes_in(ops)).notices(), *uneven)
         return profile
 
     def cutter(self, end: int) -> Cutter:
@@ -199,13 +208,14 @@ class Session:
             cudnn_benchmark=backends.cudnn.benchmark,
         )
 
-    def warnings(self, profile: Profile) -> list[str]:
+    def notices(self, profile: Profile) -> list[Notice]:
         """What the dry run has assumed."""
-        notes = list(self.run.tape.notes)
-        if len(notes) > _MAX_NOTES:
-            notes[_MAX_NOTES:] = [f"{len(notes) - _MAX_NOTES} more assumptions like these are not listed."]
+        notices = list(self.run.tape.notices.values())
+        if unlisted := notices[_MAX_NOTES:]:
+            rest = _UNLISTED(count=len(unlisted))
+            notices[_MAX_NOTES:] = [replace(rest, weight=max(notice.weight for notice in unlisted))]
         if any(op.compiled for op in profile.ops):
-            notes.append("Peak memory under torch.compile is a rough estimate, and more often low than high.")
+            notices.append(_COMPILED_MEMORY())
         if self._wants_hub_kernels and hub.takes_hub_kernels(self._modules.called()):
-            notes.append(hub.LEFT_OUT)
-        return notes
+            notices.append(hub.LEFT_OUT())
+        return notices

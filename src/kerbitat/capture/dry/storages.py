@@ -129,7 +129,7 @@ class Ledger:
             if isinstance(tensor, torch.Tensor) and tensor.is_meta and (block := self.find(tensor)):
                 block.category, block.batched = category, category == "kv_cache"
 
-    def hollow(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    def meta_like(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         """A tensor laid out like `tensor`, with no data, that no op is recorded for."""
         with private.real_cpu():
             twin = torch.empty_like(tensor, device=META)

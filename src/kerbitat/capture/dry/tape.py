@@ -6,10 +6,12 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from kerbitat.capture.dry import private
-from kerbitat.capture.failures import Author, author_of, users_line
+from kerbitat.capture.failures import Author, Lines, author_of, lines_of
 from kerbitat.errors import CaptureError
+from kerbitat.notices import Notice
 from kerbitat.record import Call, Op
 from kerbitat.record.events import Phase
 
@@ -30,8 +32,21 @@ def frames() -> Iterable[FrameType]:
         frame = frame.f_back
 
 
+def _current_lines() -> Lines:
+    return lines_of((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
+
+
 def current_line() -> str:
-    return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
+    return str(_current_lines())
+
+
+def _placed(notice: Notice, lines: Lines) -> Notice:
+    place = str(lines)
+    text = f"{place}: {notice.text}" if place else notice.text[0].upper() + notice.text[1:]
+    fields = notice.fields | {"line": lines.user}
+    if lines.library:
+        fields["library_line"] = lines.library
+    return replace(notice, text=text, fields=fields)
 
 
 def _endless(symptom: str) -> CaptureError:
@@ -49,7 +64,7 @@ class Tape:
         self.modules: list[str] = []  # the modules that are running, outermost first
         self.optimizing = False
         self.is_capturing_graph = False
-        self.notes: dict[str, None] = {}
+        self.notices: dict[str, Notice] = {}  # by text
         self.guesses: dict[str, Guess] = {}  # the latest at each line, in order
         self.on_guess: Callable[[], None] = lambda: None
         self.node_log: list[tuple[int, int]] | None = None  # if wanted: each backward op's place and autograd node
@@ -62,29 +77,36 @@ class Tape:
     def begin_step(self) -> None:
         self._step_start, self._guesses_in_step = len(self.ops), 0
 
-    def guess(self, what: str) -> None:
-        """The code has been given a value, or a size, that is not real."""
+    def guess(self, what: Notice) -> None:
+        """The code has been given a value, or a size, that is not real. `what` is a clause, with no full stop."""
         self._guesses_in_step += 1
         if self._guesses_in_step > MAX_GUESSES:
             raise _endless(f"guessed over {MAX_GUESSES:,} values")
-        line = self.note(f"{what}. If that changes the work done, profile on a GPU.")
+        line = self.note(replace(what, text=f"{what.text}. If that changes the work done, profile on a GPU."))
         if line is not None:
             stack = [(f.f_code, f.f_lineno) for f in frames() if author_of(f.f_code.co_filename) <= Author.LIBRARY]
             self.guesses.pop(line, None)
-            self.guesses[line] = Guess(what, line, stack)
+            self.guesses[line] = Guess(what.text, line, stack)
             self.on_guess()
 
-    def note(self, what: str, own: bool = False) -> str | None:
-        """Warn once for each line that does this, and return the line; with `own`, only if it is the user's own."""
+    def warn(self, notice: Notice) -> None:
+        """Once, whichever line is running."""
+        self.notices.setdefault(notice.text, notice)
+
+    def note(self, what: Notice, own: bool = False) -> str | None:
+        """Warn once for each line that does this, and return the line; with `own`, only if it is the user's own.
+
+        The line goes before the text, and into the fields `line` and, if a library's code is running, `library_line`.
+        """
         files = [frame.f_code.co_filename for frame in frames()]
         if torch.nn.init.__file__ in files:  # Initial weights do not change the work of a step.
             return None
         callers = (author for author in map(author_of, files) if author <= Author.LIBRARY)
         if own and next(callers, None) is not Author.USER:
             return None
-        line = current_line()
-        self.notes[f"{line}: {what}" if line else what[0].upper() + what[1:]] = None
-        return line
+        lines = _current_lines()
+        self.warn(_placed(what, lines))
+        return str(lines)
 
     def enter_compiled(self, frame: FrameType, graphed: bool) -> None:
         self._compiled_by, self._graphed = frame.f_code, graphed

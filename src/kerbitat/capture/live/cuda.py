@@ -7,6 +7,7 @@ import warnings
 from kerbitat.capture.live.nvml import power_limit_w
 from kerbitat.errors import CaptureError
 from kerbitat.gpus import Gpu, identify
+from kerbitat.notices import Notice
 from kerbitat.record import Device, Settings
 
 MARKER = "spin_kernel"
@@ -44,7 +45,7 @@ def open_cuda() -> "Cuda":
     return Cuda()
 
 
-def catalogued(told: Device) -> tuple[Gpu | None, list[str]]:
+def catalogued(told: Device) -> tuple[Gpu | None, list[Notice]]:
     """The catalogue's entry for a GPU of this machine, and what the user should know of the match."""
     return identify(told.name, told.compute_capability, told.sms, told.memory_bytes, told.power_limit_w)
 

@@ -13,6 +13,7 @@ from torch.nn.modules import module as hooks
 
 from kerbitat.capture import batches
 from kerbitat.capture.script_steps import global_hooks_unremarked
+from kerbitat.notices import Notice
 from kerbitat.readers.recording import MODULE_PATH
 
 _MAIN_INPUTS = ("input_ids", "pixel_values", "inputs_embeds", "input_features", "input_values")
@@ -58,7 +59,7 @@ class ModuleWatch:
         samples, tokens = (min(counts.values(), default=0) // steps for counts in (self._samples, self._tokens))
         return samples or None, tokens or None
 
-    def batch_warnings(self, steps: int) -> list[str]:
+    def batch_notices(self, steps: int) -> list[Notice]:
         if not self._samples:
             return []
         model = min(self._samples, key=self._samples.__getitem__)

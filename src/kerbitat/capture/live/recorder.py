@@ -16,11 +16,22 @@ from torch.autograd import profiler
 from kerbitat.capture.live import cupti
 from kerbitat.capture.live.cuda import MARKER, Cuda
 from kerbitat.errors import CaptureError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.readers.kineto import read_kineto
 from kerbitat.readers.source import open_source
 from kerbitat.record import Profile, Region
 
 _STEP = "ProfilerStep#"
+
+_ALL_KINDS = NoticeKind(
+    "cupti_unfiltered", Weight.REMARK, "CUPTI cannot be reached in this build of PyTorch, so it recorded all its kinds."
+)
+_EMPTY_LAST_STEP = NoticeKind(
+    "empty_last_step", Weight.MAJOR, "The last step has no GPU work. If PyTorch's buffers ran full, record fewer steps."
+)
+_STEPS_NOT_APART = NoticeKind(
+    "steps_not_told_apart", Weight.MAJOR, "The {steps} steps cannot be told apart. Record fewer, or the api events too."
+)
 
 
 class ProfilerRefused(CaptureError):
@@ -45,7 +56,7 @@ class Recorder:
         self._step: Any = None
         self._markers = 0
         self.steps = 0  # those that have ended
-        self.warnings: list[str] = []
+        self._notices: list[Notice] = []
 
     def __enter__(self) -> "Recorder":
         _refuse_if_busy()
@@ -67,7 +78,7 @@ class Recorder:
             ) from error
         Recorder.has_run = True
         if not cupti.keep_only(self._events):
-            self.warnings.append("CUPTI cannot be reached in this build of PyTorch, so it recorded all its kinds.")
+            self._notices.append(_ALL_KINDS())
         return self
 
     def start(self) -> None:
@@ -118,8 +129,8 @@ class Recorder:
             end_us = profile.steps[-1].start_us + profile.steps[-1].duration_us
             profile.kernels = [kernel for kernel in profile.kernels if profile.launched_us(kernel) < end_us]
         if profile.kernels and profile.steps and profile.kernels[-1].start_us < profile.steps[-1].start_us:
-            profile.warnings.append("The last step has no GPU work. If PyTorch's buffers ran full, record fewer steps.")
-        profile.warnings += self.warnings
+            profile.warn(_EMPTY_LAST_STEP())
+        profile.warn(*self._notices)
         return profile
 
     def _export(self) -> Profile:
@@ -143,9 +154,7 @@ class Recorder:
         ends_us = [kernel.start_us for kernel in profile.kernels if MARKER in kernel.name]
         if len(ends_us) != self.steps:
             profile.steps = []
-            profile.warnings.append(
-                f"The {self.steps} steps cannot be told apart. Record fewer, or the api events too."
-            )
+            profile.warn(_STEPS_NOT_APART(steps=self.steps))
             return
         profile.kernels = [kernel for kernel in profile.kernels if MARKER not in kernel.name]
         spans = zip(profile.steps, pairwise([profile.steps[0].start_us, *ends_us]), strict=True)

@@ -13,11 +13,35 @@ from kerbitat.capture.patches import Patches
 from kerbitat.capture.script import Script, StopScript, run_script
 from kerbitat.capture.script_steps import StepBy, StepFinder
 from kerbitat.errors import CaptureError, KerbitatError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import Profile
 from kerbitat.record.selection import Selection, Span
 
 _MOST_TIMED = 16  # so that a script of 20 steps is enough
 _ELSEWHERE = "If it starts other processes for the work, run it as `torchrun ... -m kerbitat profile SCRIPT`."
+
+_FEW_TIMED = NoticeKind(
+    "few_steps_timed",
+    Weight.MINOR,
+    "{script} ran {steps} steps, so its time is the median of only {timed}. Twenty or more give a steadier figure.",
+)
+_NONE_TIMED = NoticeKind(
+    "no_steps_timed",
+    Weight.MINOR,
+    "{script} ran {steps} steps, so none could be timed. Twenty or more give a steadier figure.",
+)
+_FIRST_STEP = NoticeKind(
+    "first_step_recorded", Weight.MAJOR, "Step 1 holds the script's set-up and first-call costs as well."
+)
+_WHOLE_SCRIPT = NoticeKind(
+    "whole_script_as_step",
+    Weight.MAJOR,
+    "All of {script} is taken as one step, with its set-up and first-call costs. For a prediction, profile a script "
+    "that repeats its step.",
+)
+_ENDED_EARLY = NoticeKind(
+    "script_ended_in_window", Weight.REMARK, "{script} ended after step {steps}, and the recording with it."
+)
 
 
 class ScriptCapture:
@@ -55,17 +79,22 @@ class ScriptCapture:
         number = min(finder.steps, 4)
         samples = self._capture.samples
         self._prepare_rerun(f"ended after {finder.steps} steps", f"to record step {number}")
-        timed = f"its time is the median of only {len(samples)}" if samples else "none could be timed"
-        note = f"{self._script.name} ran {finder.steps} steps, so {timed}. Twenty or more give a steadier figure."
-        return self.window(Span(number, number), "module" if finder.by == "auto" else finder.by, samples, note)
+        if samples:
+            notice = _FEW_TIMED(script=self._script.name, steps=finder.steps, timed=len(samples))
+        else:
+            notice = _NONE_TIMED(script=self._script.name, steps=finder.steps)
+        return self.window(Span(number, number), "module" if finder.by == "auto" else finder.by, samples, notice)
 
-    def window(self, span: Span, by: StepBy, samples: list[Sample] | None = None, note: str = "") -> Profile:
+    def window(
+        self, span: Span, by: StepBy, samples: list[Sample] | None = None, notice: Notice | None = None
+    ) -> Profile:
         def plan(capture: Capture) -> Steps:
-            capture.warnings += [note] if note else []
+            if notice:
+                capture.notices.append(notice)
             if span.first == 1:
-                capture.warnings.append("Step 1 holds the script's set-up and first-call costs as well.")
+                capture.notices.append(_FIRST_STEP())
             # Timing waits for the GPU after each step, which a capture that is meant to be cheap should not.
-            return capture.window(span, timed=not note and "ops" in self._selection.events)
+            return capture.window(span, timed=not notice and "ops" in self._selection.events)
 
         finder = self._run(by, plan, samples, may_restart=span.first > 1)
         if self._profile is None:
@@ -79,10 +108,7 @@ class ScriptCapture:
     def whole(self) -> Profile:
         """Record the script from its first line to its last, as one step."""
         self._capture = capture = Capture(self._cuda, self._selection)
-        capture.warnings.append(
-            f"All of {self._script.name} is taken as one step, with its set-up and first-call costs. "
-            "For a prediction, profile a script that repeats its step."
-        )
+        capture.notices.append(_WHOLE_SCRIPT(script=self._script.name))
         with closing(capture.window(Span(1, 1), timed=False)) as steps:
             next(steps, None)
             self._run_script(may_be_cut=False)
@@ -144,9 +170,7 @@ class ScriptCapture:
         if refusals:
             raise refusals[0]
         if self._profile is None and self._capture.has_recorded:
-            self._capture.warnings.append(
-                f"{self._script.name} ended after step {finder.steps}, and the recording with it."
-            )
+            self._capture.notices.append(_ENDED_EARLY(script=self._script.name, steps=finder.steps))
             self._deliver()
         return finder
 

@@ -18,6 +18,7 @@ from kerbitat.capture.live.recorder import ProfilerRefused, Recorder
 from kerbitat.capture.loading import Loader, LoaderWatch
 from kerbitat.capture.timing.settling import FEWEST, has_settled
 from kerbitat.errors import CaptureError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import Profile
 from kerbitat.record.selection import Selection, Span, narrow
 
@@ -28,6 +29,35 @@ _TIMED_S = 1.0  # about what a GPU takes to reach the clock that its power limit
 _PATIENCE_S = 10.0
 _IN_LOCKSTEP = 16  # steps that are timed where all ranks must agree on the count
 _ATTEMPTS = 4
+
+_UNUSUAL_STEP = NoticeKind(
+    "unusual_step", Weight.MAJOR, "The recorded step did an unusual amount of work, so it may not stand for the others."
+)
+_UNSETTLED = NoticeKind(
+    "step_time_unsettled",
+    Weight.MAJOR,
+    "The step's time had not settled after {steps} steps: it went from {first_ms:.3g} to {last_ms:.3g} ms. Look for "
+    "recompilation, growing inputs or another user of the GPU.",
+)
+_ONLY_TIMED = NoticeKind("profiler_refused", Weight.MAJOR, "{cause} Only the step's time and memory were measured.")
+_STEPS_VARY = NoticeKind(
+    "step_times_vary",
+    Weight.MAJOR,
+    "Steps vary: their median is {median_ms:.3g} ms, which is used, and their mean {mean_ms:.3g} ms. Inputs of varying "
+    "size would do that, or work in every few steps, which a dry run (--dry) counts.",
+)
+_SLOWED = NoticeKind(
+    "step_slowed",
+    Weight.MINOR,
+    "The step slowed from {early_ms:.3g} to {late_ms:.3g} ms while it was timed, and the latter is used. The GPU's "
+    "power limit would do that, or other work on this machine.",
+)
+_PROFILED_BEFORE = NoticeKind(
+    "profiler_ran_before",
+    Weight.MINOR,
+    "The profiler had already run in this process, which leaves launches up to a third slower. Time a launch-bound "
+    "step in a new process.",
+)
 
 
 class Sample(Struct, frozen=True):
@@ -47,7 +77,7 @@ class Capture:
         self.cuda, self.selection = cuda, selection
         self._loaders = loaders.loaders if loaders else []
         self.samples = samples or []
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self._was_profiled = Recorder.has_run and not samples
         self._memory: tuple[int, int, int] | None = None
         self._recorder: Recorder | None = None
@@ -71,7 +101,7 @@ class Capture:
                 return
             if self.cuda.is_one_of_many():
                 break
-        self.warnings.append("The recorded step did an unusual amount of work, so it may not stand for the others.")
+        self.notices.append(_UNUSUAL_STEP())
 
     def time(self, most_timed: int) -> Steps:
         """Fill `samples` from steps that have settled. It takes more than `most_timed` only to see them settle."""
@@ -86,10 +116,7 @@ class Capture:
             yield from self._time(max(1, len(self.samples) // 10))
         walls = [sample.wall_ms - sample.wait_ms for sample in self.samples]
         if len(walls) >= FEWEST and not has_settled(walls):
-            self.warnings.append(
-                f"The step's time had not settled after {len(walls)} steps: it went from {walls[0]:.3g} to "
-                f"{walls[-1]:.3g} ms. Look for recompilation, growing inputs or another user of the GPU."
-            )
+            self.notices.append(_UNSETTLED(steps=len(walls), first_ms=walls[0], last_ms=walls[-1]))
 
     def window(self, span: Span, timed: bool) -> Steps:
         """Record these steps. With `timed`, the few before them are timed; the others are left alone."""
@@ -176,15 +203,15 @@ class Capture:
         profile = self._read(name)
         profile.name, profile.device, profile.settings = name, self.cuda.device(), self.cuda.settings()
         profile.rank, profile.world_size = self.cuda.rank_and_world()
-        gpu, doubts = catalogued(profile.device)
+        gpu, about_gpu = catalogued(profile.device)
         profile.gpu = gpu.name if gpu else ""
-        profile.warnings += doubts + self.warnings
+        profile.warn(*about_gpu, *self.notices)
         if "memory" in self.selection.events:
             memory = self._memory or self.cuda.memory()
             profile.peak_memory_bytes, profile.peak_reserved_bytes, profile.resident_bytes = memory
         steps = max(len(profile.steps), 1)
         profile.batch, profile.tokens = self._modules.batch_and_tokens(steps)
-        profile.warnings += self._modules.batch_warnings(steps)
+        profile.warn(*self._modules.batch_notices(steps))
         if self.samples:
             self._add_times(profile)
         return profile if self._refusal else narrow(profile, self.selection)
@@ -201,7 +228,9 @@ class Capture:
                 return profile
         if not self.samples:
             raise self._refusal or CaptureError(f"{name} ended before anything was recorded.")
-        return Profile(origin="live", warnings=[f"{self._refusal} Only the step's time and memory were measured."])
+        profile = Profile(origin="live")
+        profile.warn(_ONLY_TIMED(cause=str(self._refusal)))
+        return profile
 
     def _add_times(self, profile: Profile) -> None:
         profile.loading, profile.loader_wait_ms = self._feeding().result()
@@ -212,22 +241,13 @@ class Capture:
         profile.host_ms = median(sample.host_ms for sample in samples)
         mean_ms = fmean(sample.wall_ms for sample in samples)
         if abs(mean_ms / step_ms - 1) > 0.15:
-            profile.warnings.append(
-                f"Steps vary: their median is {step_ms:.3g} ms, which is used, and their mean {mean_ms:.3g} ms. Inputs "
-                "of varying size would do that, or work in every few steps, which a dry run (--dry) counts."
-            )
+            profile.warn(_STEPS_VARY(median_ms=step_ms, mean_ms=mean_ms))
         early_ms = median(sample.wall_ms for sample in timed[: max(len(timed) // 4, 3)])
         if step_ms > 1.2 * early_ms:
-            profile.warnings.append(
-                f"The step slowed from {early_ms:.3g} to {step_ms:.3g} ms while it was timed, and the latter is used. "
-                "The GPU's power limit would do that, or other work on this machine."
-            )
+            profile.warn(_SLOWED(early_ms=early_ms, late_ms=step_ms))
         busy_ms = profile.kernel_sum_ms / max(len(profile.steps), 1)
         if self._was_profiled and 0 < busy_ms < 0.8 * step_ms:
-            profile.warnings.append(
-                "The profiler had already run in this process, which leaves launches up to a third slower. "
-                "Time a launch-bound step in a new process."
-            )
+            profile.warn(_PROFILED_BEFORE())
 
 
 def _fed(sample: Sample) -> Sample:

@@ -18,7 +18,9 @@ from kerbitat.capture.models.recipe import Recipe
 from kerbitat.capture.models.steps import class_loss, prepare, running, training_step
 from kerbitat.capture.patches import Patches
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import Profile
+from kerbitat.record.selection import drop_notices
 
 # For a config that names no class: the first of these heads that its type has.
 _HEADS = (
@@ -26,6 +28,17 @@ _HEADS = (
     "_FOR_IMAGE_CLASSIFICATION", "_FOR_CTC", "_FOR_AUDIO_CLASSIFICATION", "",
 )  # fmt: skip
 _DECODED = 3  # tokens: the prompt's, one that settles the cache, and the one that is recorded
+
+_QUANTIZED = NoticeKind(
+    "quantization_ignored",
+    Weight.MAJOR,
+    "{model} is quantized, which is not modelled: its weights are taken to be {dtype}.",
+)
+_TOO_LONG = NoticeKind(
+    "beyond_model_positions",
+    Weight.CRITICAL,
+    "{model} is made for {positions:,} positions, and may refuse the {length:,} that are priced.",
+)
 
 
 def _config_and_class(name: str, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -106,14 +119,19 @@ def _generation(session: Session, name: str, model: Any, inputs: Inputs, recipe:
     _generate(model, prompt | earlier, _DECODED, stopping_criteria=transformers.StoppingCriteriaList([after_token]))
     profiles["decode"].batch = profiles["decode"].tokens = recipe.batch
     for profile in profiles.values():  # The test for the end of the text is no guess: the length is given.
-        profile.warnings = [note for note in profile.warnings if "transformers/generation/" not in note]
+        drop_notices(profile, _is_from_generate)
     return profiles
 
 
+def _is_from_generate(notice: Notice) -> bool:
+    """A checkout of transformers counts as the user's own code."""
+    return any("transformers/generation/" in str(notice.fields.get(field, "")) for field in ("line", "library_line"))
+
+
 def record_hugging_face(name: str, settings: dict[str, Any], recipe: Recipe) -> dict[str, Profile]:
-    notes = []
+    notices = []
     if settings.pop("quantization_config", None):
-        notes.append(f"{name} is quantized, which is not modelled: its weights are taken to be {recipe.weight_type}.")
+        notices.append(_QUANTIZED(model=name, dtype=recipe.weight_type))
     with _quiet_and_offline():
         config, kind = _config_and_class(name, settings)
         with running(name, recipe) as session:
@@ -138,7 +156,7 @@ def record_hugging_face(name: str, settings: dict[str, Any], recipe: Recipe) -> 
                 profiles = {"step": session.record(torch.inference_mode()(lambda: model(**inputs.arguments)), title)}
     longest = inputs.length + (0 if config.is_encoder_decoder else recipe.new_tokens or 0)
     if longest > (positions := positions_of(config)):
-        notes.append(f"{name} is made for {positions:,} positions, and may refuse the {longest:,} that are priced.")
+        notices.append(_TOO_LONG(model=name, positions=positions, length=longest))
     for profile in profiles.values():
-        profile.warnings += notes + inputs.notes
+        profile.warn(*notices, *inputs.notices)
     return profiles

@@ -9,6 +9,7 @@ import torch
 from kerbitat.capture.models.recipe import Recipe
 from kerbitat.capture.models.steps import floats
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice, NoticeKind, Weight
 
 _TOKENS = 1024
 _TRANSCRIPT_TOKENS = 128
@@ -17,13 +18,17 @@ _SAMPLES = 160_000  # ten seconds at 16 kHz
 _FRAMES = 1000  # ten seconds of a spectrogram
 _NO_LIMIT = 2**62
 
+_TEXT_ALONE = NoticeKind(
+    "text_only_inputs", Weight.MAJOR, "{model} is run on text alone: its image encoder takes memory and no time."
+)
+
 
 @dataclass
 class Inputs:
     arguments: dict[str, torch.Tensor] = field(default_factory=dict)
     sizes: list[str] = field(default_factory=list)
     length: int = 0  # tokens in each sample
-    notes: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
     @property
     def size(self) -> str:
@@ -80,7 +85,7 @@ def inputs_for(model: Any, recipe: Recipe) -> Inputs:
     if main not in ("input_ids", "pixel_values", "input_values", "input_features") and not paired:
         raise InputError(f"{kind} takes {main}, which cannot be made up. Write its step in a script and predict that.")
     if paired and model.can_generate() and main == "input_ids":
-        inputs.notes.append(f"{kind} is run on text alone: its image encoder takes memory and no time.")
+        inputs.notices.append(_TEXT_ALONE(model=kind))
     elif main == "pixel_values" or paired:
         _add_image(inputs, config, recipe)
     if "pixel_values" not in inputs.arguments:

@@ -3,15 +3,10 @@
 from dataclasses import dataclass
 
 from kerbitat.errors import InputError
+from kerbitat.precision import BF16, FP16, FP32, PRECISIONS, TF32
 
-# The type of the weights in training, and the type that the arithmetic is done in.
-PRECISIONS = {
-    "fp32": ("float32", "float32"),
-    "tf32": ("float32", "float32"),
-    "fp16": ("float32", "float16"),
-    "bf16": ("float32", "bfloat16"),
-    "pure-bf16": ("bfloat16", "bfloat16"),
-}
+_PURE = "pure-"  # The weights are of this type in training too, and not float32 under autocast.
+_PRECISION_CHOICES = (FP32.name, TF32.name, FP16.name, BF16.name, _PURE + BF16.name)
 OPTIMIZERS = ("adamw", "sgd", "none")
 _LIMITS = {"batch": (1, 2**20), "sequence": (1, 2**24), "image_size": (1, 2**15), "new_tokens": (0, 2**24)}
 
@@ -34,7 +29,7 @@ class Recipe:
             value = getattr(self, name)
             if (value is not None or name == "batch") and not (type(value) is int and least <= value <= most):
                 raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
-        for name, known in (("precision", tuple(PRECISIONS)), ("optimizer", OPTIMIZERS)):
+        for name, known in (("precision", _PRECISION_CHOICES), ("optimizer", OPTIMIZERS)):
             if getattr(self, name) not in known:
                 raise InputError(f"There is no {name} {getattr(self, name)!r}. Choose from {', '.join(known)}.")
         if self.train:
@@ -50,11 +45,12 @@ class Recipe:
 
     @property
     def weight_type(self) -> str:
-        return PRECISIONS[self.precision][0 if self.train else 1]
+        keeps_float32 = self.train and not self.precision.startswith(_PURE)
+        return FP32.dtype if keeps_float32 else self.compute_type
 
     @property
     def compute_type(self) -> str:
-        return PRECISIONS[self.precision][1]
+        return PRECISIONS[self.precision.removeprefix(_PURE)].dtype
 
     def title(self, model: str, size: str, stage: str = "inference") -> str:
         return f"{model} {'training' if self.train else stage}, {self.precision}, batch {self.batch}, {size}"

@@ -16,6 +16,7 @@ from kerbitat.capture.live.cuda import Cuda
 from kerbitat.capture.live.recorder import ProfilerRefused, Recorder
 from kerbitat.capture.timing.timer import Function, HostTimer, Run
 from kerbitat.errors import CaptureError
+from kerbitat.notices import NoticeKind, Weight
 from kerbitat.record import Kernel, Profile
 
 _FLUSH_L2S = 4  # the cache is not strictly least-recently-used
@@ -24,6 +25,12 @@ _PER_REPETITION_MS = 0.15  # spent on flushing and waiting
 # calls are queued in short bursts, with a rest after each.
 _BURST_MS = 5.0
 _REST = 2.0  # in lengths of the burst
+
+_TIMED_WITH_EVENTS = NoticeKind(
+    "timed_with_events",
+    Weight.MINOR,
+    "{cause} Timed with CUDA events instead, which can be off by a microsecond or two.",
+)
 
 
 class GpuTimer(HostTimer):
@@ -48,7 +55,7 @@ class GpuTimer(HostTimer):
             run.times_ms = [busy_ms(work) for work in work_by_step(repeated) if work]
             run.trace = structs.replace(trace, kernels=work_by_step(trace)[0])
         except ProfilerRefused as refusal:
-            run.warnings.append(f"{refusal} Timed with CUDA events instead, which can be off by a microsecond or two.")
+            run.notices.append(_TIMED_WITH_EVENTS(cause=str(refusal)))
             self._time_with_events(timed, count, run)
             return run
         run.own_waits = max(_waits(run.trace) - len(self._cuda.in_use()), 0)  # the timer waits once for each GPU

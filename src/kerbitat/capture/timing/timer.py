@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from kerbitat.capture.live.nvml import Conditions
 from kerbitat.capture.timing.settling import FEWEST, has_settled
+from kerbitat.notices import Notice
 from kerbitat.record import Device, Profile, Settings
 
 Function = Callable[[], Any]
@@ -30,7 +31,7 @@ class Run(Struct, kw_only=True):
     own_waits: int = 0  # times that the function itself waits for the GPU
     unjoined_ms: float = 0.0  # that the GPU stayed busy after the call's stream had finished
     conditions: Conditions = Conditions()
-    warnings: list[str] = []
+    notices: list[Notice] = []
 
 
 class HostTimer:

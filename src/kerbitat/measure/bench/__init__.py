@@ -14,11 +14,15 @@ from kerbitat.measure.bench.cases import arguments_for, cases_of, required_argum
 from kerbitat.measure.bench.results import Benchmark, Check, Timing
 from kerbitat.measure.bench.trials import run_trials
 from kerbitat.measure.bench.verdicts import judge
+from kerbitat.notices import Notice, NoticeKind, Weight, distinct, texts
 
 __all__ = ["Benchmark", "Check", "Timing", "bench"]
 
 Function = Callable[..., Any]
 Amount = float | Callable[..., float] | None
+
+_TIMED_ON_CPU = NoticeKind("timed_on_cpu", Weight.MAJOR, "Timed on the CPU, by the host's clock: {reason}.")
+_FAILED_CHECK = NoticeKind("bench_check_failed", Weight.MAJOR, "{subject}, {check}: {detail}")
 
 
 def bench(
@@ -51,10 +55,10 @@ def bench(
             f"{next(iter(contenders))} takes arguments. Give its inputs, or a shape, such as 64x32, for random ones."
         )
 
-    timer, warnings = _open_timer(seconds, cache == "cold", cuda_graphs)
+    timer, notices = _open_timer(seconds, cache == "cold", cuda_graphs)
     told = timer.device
-    gpu, doubts = cuda.catalogued(told) if told else (None, [])
-    warnings += doubts + interpreter.warnings()
+    gpu, about_gpu = cuda.catalogued(told) if told else (None, [])
+    notices += about_gpu + interpreter.notices()
     results: list[Timing] = []
     errors: list[BaseException] = []
     for case in cases:
@@ -62,7 +66,7 @@ def bench(
         work = _amount(flops, arguments, "flops"), _amount(nbytes, arguments, "nbytes")
         trials = run_trials(contenders, arguments, reference, tolerance, timer)
         results += judge(case, trials, timer, gpu, *work)
-        warnings += [warning for trial in trials if trial.run for warning in trial.run.warnings]
+        notices += [notice for trial in trials if trial.run for notice in trial.run.notices]
         errors = errors or [trial.error for trial in trials if trial.error]
         del arguments, trials  # the next shape may need all the memory
 
@@ -78,13 +82,13 @@ def bench(
         cuda_graphs=cuda_graphs and told is not None,
         passed=not failures,
         results=results,
-        warnings=list(dict.fromkeys(warnings + failures)),
+        warnings=texts(distinct(notices + failures)),
     )
 
 
-def _open_timer(seconds: float, cold: bool, graph: bool) -> tuple[HostTimer, list[str]]:
+def _open_timer(seconds: float, cold: bool, graph: bool) -> tuple[HostTimer, list[Notice]]:
     if reason := cuda.why_no_gpu():
-        return HostTimer(seconds), [f"Timed on the CPU, by the host's clock: {reason}."]
+        return HostTimer(seconds), [_TIMED_ON_CPU(reason=reason)]
     from kerbitat.capture.timing.gpu_timer import GpuTimer
 
     return GpuTimer(cuda.open_cuda(), seconds, cold, graph), []
@@ -119,6 +123,7 @@ def _amount(given: Amount, arguments: tuple[Any, ...], name: str) -> float | Non
     return None if value is None else float(value)
 
 
-def _describe(timing: Timing, check: Check) -> str:
+def _describe(timing: Timing, check: Check) -> Notice:
     case = " ".join(filter(None, (timing.shape, timing.dtype)))
-    return f"{timing.name}{f' ({case})' if case else ''}, {check.name}: {check.detail}"
+    subject = f"{timing.name} ({case})" if case else timing.name
+    return _FAILED_CHECK(subject=subject, check=check.name, detail=check.detail)

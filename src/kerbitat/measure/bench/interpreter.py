@@ -3,11 +3,19 @@
 import os
 import sys
 
+from kerbitat.notices import Notice, NoticeKind, Weight
 
-def warnings() -> list[str]:
+_INTERPRETED = NoticeKind(
+    "triton_interpreted",
+    Weight.MAJOR,
+    "TRITON_INTERPRET is set, so Triton kernels run in Python. Their times say nothing about a GPU.",
+)
+
+
+def notices() -> list[Notice]:
     if "triton" not in sys.modules or os.environ.get("TRITON_INTERPRET", "").lower() not in ("1", "true", "on"):
         return []
-    return ["TRITON_INTERPRET is set, so Triton kernels run in Python. Their times say nothing about a GPU."]
+    return [_INTERPRETED()]
 
 
 def advice(error: BaseException) -> str:
