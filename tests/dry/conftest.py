@@ -5,6 +5,7 @@ import pytest
 from kerbitat.capture.apart import record_apart
 from kerbitat.capture.guard import Protection
 from kerbitat.capture.script import Script
+from tests.dry.helpers import checked
 
 SET_UP = """\
 import itertools, random, time, torch
@@ -29,7 +30,8 @@ def dry(tmp_path, monkeypatch, in_process):
 
     def run(body, by="auto", watch=None):
         (tmp_path / "train.py").write_text(SET_UP + dedent(body).lstrip("\n"))
-        return record_apart(Script("train.py"), Protection(), run.said.append, must_be_dry=True, by=by, watch=watch)
+        profile = record_apart(Script("train.py"), Protection(), run.said.append, must_be_dry=True, by=by, watch=watch)
+        return checked(profile)
 
     run.said = []
     return run

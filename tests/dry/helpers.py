@@ -1,5 +1,6 @@
 import kerbitat
 from kerbitat import gpus
+from kerbitat.notices import texts
 from kerbitat.simulate.memory import peak_memory
 
 MIB = 1 << 20
@@ -11,8 +12,13 @@ def calls(profile, name=""):
     return [call for call in found if not name or call.name == f"aten::{name}"]
 
 
+def checked(profile):
+    assert profile.warnings == texts(profile.notices)
+    return profile
+
+
 def record(step):
-    return kerbitat.dry_run(lambda: step)
+    return checked(kerbitat.dry_run(lambda: step))
 
 
 def memory(profile, gpu="H100"):
@@ -40,7 +46,7 @@ def training(make_model, *shape, make_optimizer=None, amp=None):
 
         return step
 
-    return kerbitat.dry_run(build)
+    return checked(kerbitat.dry_run(build))
 
 
 def mlp(width=256, depth=4):

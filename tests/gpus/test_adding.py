@@ -85,7 +85,7 @@ def test_a_wrong_sheet_is_refused_with_its_cause_and_adds_nothing(add, content, 
     assert not list(Path(store.folder()).glob("*"))
 
 
-def test_a_peak_quoted_with_sparsity_is_doubted(add):
+def test_a_peak_quoted_with_sparsity_is_warned_of(add):
     assert "sparsity" in add(SHEET.replace("118.7", "475")).out
 
 

@@ -63,7 +63,7 @@ def test_a_csv_is_read_as_spreadsheets_save_it(tmp_path, content):
         pytest.param("x" * (5 << 20), "larger than", id="huge"),
     ],
 )
-def test_a_doubtful_csv_is_refused_with_its_cause(tmp_path, content, cause):
+def test_an_unclear_csv_is_refused_with_its_cause(tmp_path, content, cause):
     with pytest.raises(KerbitatError, match=cause):
         prices_in(tmp_path, content)
 

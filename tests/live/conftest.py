@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from kerbitat.notices import texts
+
 
 @pytest.fixture
 def no_gpu(monkeypatch, in_process):
@@ -14,12 +16,13 @@ def fake(monkeypatch, in_process):
     torch = pytest.importorskip("torch")
     from msgspec import structs
 
-    from kerbitat.capture.live import cuda, cupti, recorder
+    from kerbitat.capture.live import cuda, cupti, recorder, steps
     from kerbitat.capture.timing import gpu_timer, values
     from tests.live.fakes import FakeGpu
 
     gpu, profile, enable = FakeGpu(), torch.autograd.profiler.profile, torch.autograd._enable_profiler
     export, kind_of, random_tensor = profile.export_chrome_trace, values._kind, values.random_tensor
+    result = steps.Capture.result
 
     def export_with_gpu_events(self, path):
         export(self, path)
@@ -32,6 +35,12 @@ def fake(monkeypatch, in_process):
     def on_gpu_unless_numpy(leaf):
         return structs.replace(kind_of(leaf), on_host=not isinstance(leaf, torch.Tensor))
 
+    def checked_result(self, name):
+        captured = result(self, name)
+        assert captured.warnings == texts(captured.notices)
+        return captured
+
+    monkeypatch.setattr(steps.Capture, "result", checked_result)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CUDA})
     monkeypatch.setattr(profile, "export_chrome_trace", export_with_gpu_events)

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import kerbitat
+from kerbitat.notices import texts
 
 
 @pytest.fixture
@@ -20,7 +21,14 @@ def saved(tmp_path):
 
 @pytest.fixture
 def load(saved):
-    return lambda content, *arguments, **options: kerbitat.load(saved(content), *arguments, **options)
+    def read(content, *arguments, **options):
+        path = saved(content)
+        profile = kerbitat.load(path, *arguments, **options)
+        if profile.name == path.name:  # A saved profile keeps its own name, and may have no notices.
+            assert profile.warnings == texts(profile.notices)
+        return profile
+
+    return read
 
 
 @pytest.fixture
@@ -31,7 +39,7 @@ def tools(tmp_path, monkeypatch):
     folder = tmp_path / "bin"
     folder.mkdir()
     monkeypatch.setenv("PATH", str(folder))
-    monkeypatch.setattr("kerbitat.readers.reports.TOOLKIT_BIN", str(folder))
+    monkeypatch.setattr("kerbitat.readers.nsight.reports.TOOLKIT_BIN", str(folder))
 
     def install(name, code):
         (folder / name).write_text(f"#!{sys.executable}\nimport sys\n{code}\n")

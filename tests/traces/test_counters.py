@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-from kerbitat.readers.reports import find_tool
+from kerbitat.readers.nsight.reports import find_tool
 from tests.traces.made import ADD, GEMM, ncu
 
 TRAINING = """

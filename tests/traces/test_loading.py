@@ -51,7 +51,7 @@ def test_a_split_that_cannot_be_made_is_refused(load, steps, said):
         load(three_steps("batch {}"), steps=steps)
 
 
-def test_a_saved_profile_drops_the_doubts_and_times_that_the_users_word_replaces(load, tmp_path):
+def test_a_saved_profile_drops_the_warnings_and_times_that_the_users_word_replaces(load, tmp_path):
     profile = load(kineto(step_events(0, None) + step_events(1, None), gpu=None))
     profile.step_ms = 2.0
     profile.save(tmp_path / "saved")

@@ -58,9 +58,9 @@ def add(
     from kerbitat.measure.calibration import up_to_date
     from kerbitat.report.gpus import show_blocks
 
-    content, warnings = read_file(file)
+    content, notices = read_file(file)
     gpu, replaced = install(up_to_date(content, file))
-    result = listing_of([gpu], warnings + replaced)
+    result = listing_of([gpu], notices + replaced)
     deliver(result, show_blocks(result, lead="Added "), as_json=as_json)
 
 

@@ -10,6 +10,7 @@ from kerbitat.gpus.architecture import architecture
 from kerbitat.gpus.lookup import added, catalogue, find, problems
 from kerbitat.gpus.prices import price_table
 from kerbitat.gpus.spec import CALIBRATION_TERMS, Gpu
+from kerbitat.notices import Notice, texts
 
 _INTERNAL = ("id", "enum_name", "calibrated_for")
 
@@ -27,7 +28,7 @@ def listing(text: str | None = None) -> Listing:
     return listing_of(chosen or [find(text or "")], problems())
 
 
-def listing_of(gpus: Sequence[Gpu], warnings: Sequence[str] = ()) -> Listing:
+def listing_of(gpus: Sequence[Gpu], notices: Sequence[Notice] = ()) -> Listing:
     prices, own = price_table(), added()
 
     def entry(gpu: Gpu) -> dict[str, Any]:
@@ -42,4 +43,4 @@ def listing_of(gpus: Sequence[Gpu], warnings: Sequence[str] = ()) -> Listing:
             "price_date": price and price.date,
         }
 
-    return Listing([entry(gpu) for gpu in gpus], list(warnings))
+    return Listing([entry(gpu) for gpu in gpus], texts(notices))

@@ -8,12 +8,13 @@ from kerbitat.gpus import names, slices
 from kerbitat.gpus.built_in import shipped
 from kerbitat.gpus.spec import Gpu
 from kerbitat.gpus.user import store
+from kerbitat.notices import Notice
 
 
 class _Known:
     """The shipped GPUs with the added ones. One that is added under a shipped one's name takes its place."""
 
-    def __init__(self, added: list[Gpu], problems: list[str]) -> None:
+    def __init__(self, added: list[Gpu], problems: list[Notice]) -> None:
         self.added, self.problems = added, problems
         self.by_name = {gpu.name: gpu for gpu in (*shipped(), *added)}
 
@@ -59,8 +60,8 @@ def added() -> list[Gpu]:
     return list(_known().added)
 
 
-def problems() -> list[str]:
-    """A sentence for each file of an added GPU that cannot be read."""
+def problems() -> list[Notice]:
+    """A notice for each file of an added GPU that cannot be read."""
     return list(_known().problems)
 
 

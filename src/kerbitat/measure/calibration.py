@@ -19,11 +19,23 @@ from kerbitat.gpus.spec import CALIBRATION_TERMS, Gpu
 from kerbitat.gpus.user import store
 from kerbitat.gpus.user.properties import from_properties
 from kerbitat.gpus.user.store import GpuFile
+from kerbitat.notices import NoticeKind, Weight, texts
 from kerbitat.record.sweep import Sweep, decode_sweep
 
 _FOLDS = 7  # prime to the number of kinds, which take turns, so that no fold holds all of one kind
 _FEWEST_WORKLOADS = 10
 _POOR_PCT = 15.0
+
+_UNFINISHED = NoticeKind(
+    "calibration_unfinished",
+    Weight.MINOR,
+    "Time ran out with {workloads} workloads to go. Run the same command again to add them.",
+)
+_POOR_FIT = NoticeKind(
+    "calibration_poor_fit",
+    Weight.MAJOR,
+    "The fit is poor. If another process was using the GPU, calibrate again when it is idle.",
+)
 
 
 class Error(Struct, frozen=True):
@@ -57,7 +69,7 @@ def calibrate(
     start = time.monotonic()
     with closing(Worker(command)) as worker:
         empty = worker.start()
-        gpu, warnings = from_properties(**structs.asdict(empty.device))
+        gpu, notices = from_properties(**structs.asdict(empty.device))
         path = (output or Path(re.sub(r"\W+", "-", gpu.name.lower()).strip("-") + ".gpu.json")).expanduser()
         journal = path.with_name(f"{path.name}.partial")
         say(f"Measuring {gpu.name}. If this is interrupted, the same command goes on from where it was.")
@@ -72,11 +84,11 @@ def calibrate(
     gpu, errors = fit(gpu, sweep)
     write_atomically(path, store.encode(GpuFile(gpu=gpu, sweep=msgspec.Raw(msgspec.json.encode(sweep)))))
     if left:
-        warnings.append(f"Time ran out with {left} workloads to go. Run the same command again to add them.")
+        notices.append(_UNFINISHED(workloads=left))
     else:
         journal.unlink()
     if errors[0].left_out_median_pct > _POOR_PCT:
-        warnings.append("The fit is poor. If another process was using the GPU, calibrate again when it is idle.")
+        notices.append(_POOR_FIT())
     return Calibration(
         gpu=gpu.name,
         path=str(path),
@@ -85,7 +97,7 @@ def calibrate(
         factors={term: factor for term, factor in gpu.calibration if term in CALIBRATION_TERMS},
         errors=errors,
         skipped=skipped,
-        warnings=warnings,
+        warnings=texts(notices),
     )
 
 

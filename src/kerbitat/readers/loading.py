@@ -10,9 +10,10 @@ from pathlib import Path
 from kerbitat.errors import InputError
 from kerbitat.files import PathLike
 from kerbitat.gpus import Gpu, find
-from kerbitat.readers import ncu, ncu_table, nsys, reports, strangers
+from kerbitat.readers import unsupported
 from kerbitat.readers.identity import name_gpu
 from kerbitat.readers.kineto import read_kineto
+from kerbitat.readers.nsight import ncu, ncu_table, nsys, reports
 from kerbitat.readers.source import Progress, Source, open_source
 from kerbitat.readers.steps import mark_steps, split_steps
 from kerbitat.record import Profile, file
@@ -43,7 +44,7 @@ def load(
 
 def _read(path: Path, progress: Progress | None) -> Profile:
     if os.path.isdir(path):
-        raise strangers.folder(path)
+        raise unsupported.folder_error(path)
     try:
         with _no_garbage_collection(), open_source(path, progress) as source:
             if file.is_profile(source.head):
@@ -67,12 +68,12 @@ def _read_trace(source: Source) -> Profile:
     if b'"traceEvents"' not in head and (ncu_table.has_log(head) or ncu_table.has_table(head)):
         return ncu.read_ncu(source)
     if re.match(rb"\s*(\{|\[\s*[{\]])", head):
-        strangers.refuse_execution_trace(source)
+        unsupported.refuse_execution_trace(source)
         return read_kineto(source)
     if head and (tool := reports.tool_of(source)):
         with reports.exported(source, tool) as export, open_source(export) as converted:
             return nsys.read_nsys(converted) if tool == "nsys" else ncu.read_ncu(converted)
-    raise strangers.stranger(source)
+    raise unsupported.file_error(source)
 
 
 @contextmanager

@@ -7,12 +7,26 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import Profile, Region
+from kerbitat.record.selection import drop_notices
 
 # torch.profiler's marks, and the NVTX ranges that people put around an iteration.
 _MARK = re.compile(r"ProfilerStep#\d+|(train(ing)?[ _-]?)?(step|iter|iteration)[ _#:=-]*\d*", re.IGNORECASE)
 _OPTIMIZER = "Optimizer.step"
-_NO_MARKS = "The recording has no step marks, so all of it is taken as one step."
+_NO_MARKS = "The recording has no step marks, so all of it is taken as one step. "
+
+_UNMARKED = NoticeKind(
+    "no_step_marks",
+    Weight.MINOR,
+    _NO_MARKS + "If it holds several, give their number or a region's name with --split (steps= in Python).",
+)
+_UNMARKED_UPDATES = NoticeKind(
+    "unmarked_optimizer_steps",
+    Weight.MAJOR,
+    _NO_MARKS + "It holds {optimizer_steps} optimizer steps: split it there with --split optimizer "
+    '(steps="optimizer" in Python).',
+)
 
 
 def mark_steps(profile: Profile) -> None:
@@ -22,7 +36,7 @@ def mark_steps(profile: Profile) -> None:
     # In a trace of PyTorch's, a region named "step" is as likely to be the optimizer's.
     profile.steps = _with_gpu_work(profile, own if own or profile.origin == "kineto" else marks)
     if not profile.steps and profile.origin != "ncu":
-        profile.warnings.append(_no_marks_warning(profile))
+        profile.warn(_no_marks_notice(profile))
 
 
 def split_steps(profile: Profile, steps: int | str) -> None:
@@ -34,7 +48,9 @@ def split_steps(profile: Profile, steps: int | str) -> None:
     profile.steps = _chosen_steps(profile, steps)
     profile.step_ms = profile.host_ms = None  # they were measured for other steps
     profile.loading, profile.loader_wait_ms = [], 0.0
-    profile.warnings = [warning for warning in profile.warnings if not warning.startswith(_NO_MARKS)]
+    codes = (_UNMARKED.code, _UNMARKED_UPDATES.code)
+    uncoded_text = _no_marks_notice(profile).text  # A saved profile of version 1 has no codes.
+    drop_notices(profile, lambda notice: notice.code in codes or notice.text == uncoded_text)
 
 
 def _chosen_steps(profile: Profile, steps: int | str) -> list[Region]:
@@ -55,14 +71,9 @@ def _chosen_steps(profile: Profile, steps: int | str) -> list[Region]:
     )
 
 
-def _no_marks_warning(profile: Profile) -> str:
+def _no_marks_notice(profile: Profile) -> Notice:
     updates = len(_optimizer_ends(profile))
-    advice = (
-        f'It holds {updates} optimizer steps: split it there with --split optimizer (steps="optimizer" in Python).'
-        if updates > 1
-        else "If it holds several, give their number or a region's name with --split (steps= in Python)."
-    )
-    return f"{_NO_MARKS} {advice}"
+    return _UNMARKED_UPDATES(optimizer_steps=updates) if updates > 1 else _UNMARKED()
 
 
 def _optimizer_ends(profile: Profile) -> list[float]:

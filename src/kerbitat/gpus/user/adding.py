@@ -14,29 +14,32 @@ from kerbitat.gpus.spec import Gpu
 from kerbitat.gpus.user import store
 from kerbitat.gpus.user.sheets import read_sheet
 from kerbitat.gpus.user.store import GpuFile
+from kerbitat.notices import Notice, NoticeKind, Weight
+
+_REPLACES_ADDED = NoticeKind("replaces_added_gpu", Weight.REMARK, "It replaces the {card} that was added before.")
+_REPLACES_SHIPPED = NoticeKind(
+    "replaces_shipped_gpu", Weight.REMARK, "It stands in for the {card} that ships with kerbitat, until you remove it."
+)
 
 
-def read_file(path: PathLike) -> tuple[GpuFile, list[str]]:
+def read_file(path: PathLike) -> tuple[GpuFile, list[Notice]]:
     """A spec sheet or a calibration, told apart by content, and what the user should know of it."""
     text = read_text(path, "a spec sheet in TOML or a file from `kerbitat calibrate`")
     if text.lstrip().startswith("{"):
         return store.decode(text, path), []
-    gpu, warnings = read_sheet(text, path)
-    return GpuFile(gpu=gpu), warnings
+    gpu, notices = read_sheet(text, path)
+    return GpuFile(gpu=gpu), notices
 
 
-def install(file: GpuFile) -> tuple[Gpu, list[str]]:
+def install(file: GpuFile) -> tuple[Gpu, list[Notice]]:
     """Keep a GPU for later commands. Under a name of a known GPU it takes that one's place, and a warning says so."""
     known = names.index(catalogue())
-    gpu, warnings = replace(file.gpu, id=-1, enum_name="", current=True), []
+    gpu = replace(file.gpu, id=-1, enum_name="", current=True)
+    notices = []
     if old := known.get(names.key(gpu.name)):
         aliases = tuple(dict.fromkeys((*old.aliases, *gpu.aliases))) if old.id >= 0 else gpu.aliases
         gpu = replace(gpu, name=old.name, id=old.id, enum_name=old.enum_name, aliases=aliases)
-        warnings.append(
-            f"It replaces the {old.name} that was added before."
-            if old in added()
-            else f"It stands in for the {old.name} that ships with kerbitat, until you remove it."
-        )
+        notices.append(_REPLACES_ADDED(card=old.name) if old in added() else _REPLACES_SHIPPED(card=old.name))
     for alias in gpu.aliases:
         if (other := known.get(names.key(alias))) and other.name != gpu.name:
             raise InputError(f"The alias {alias!r} already means {other.name}. Choose another.")
@@ -48,7 +51,7 @@ def install(file: GpuFile) -> tuple[Gpu, list[str]]:
         ) from error
     write_atomically(store.path_of(gpu.name), store.encode(replace(file, gpu=gpu)))
     forget()
-    return gpu, warnings
+    return gpu, notices
 
 
 def remove(name: str) -> tuple[Gpu, bool]:

@@ -14,6 +14,7 @@ from kerbitat.gpus.lookup import find
 from kerbitat.gpus.spec import PEAKS, Board, Gpu, Link
 from kerbitat.gpus.user.platform import guess_platform
 from kerbitat.gpus.user.validation import FIELDS, check, check_field
+from kerbitat.notices import Notice, NoticeKind, Weight
 
 _VERSION = 1
 _REQUIRED = ("name", "compute_capability", "sms", "boost_mhz", "memory_gb", "bandwidth_gb_s", "l2_mb", "tdp_w")
@@ -29,8 +30,18 @@ _MEANINGS = {
 _TENSOR_PEAKS = ("tf32_tflops", "bf16_tflops", "fp8_tflops")
 _USABLE_MEMORY = 0.96  # of the advertised size in GiB: the catalogue runs from 0.92, with ECC, to 0.99
 
+_ESTIMATED = NoticeKind(
+    "sheet_estimates", Weight.MINOR, "The sheet does not give these, so they are estimates: {estimates}."
+)
+_IMPLAUSIBLE_PEAK = NoticeKind(
+    "sheet_peak_implausible",
+    Weight.MAJOR,
+    "{peak} = {tflops:g} is far above the {plausible_tflops:,.0f} that these SMs reach at this clock. Vendors often "
+    "quote peaks with sparsity, which are twice the dense ones.",
+)
 
-def read_sheet(text: str, path: object) -> tuple[Gpu, list[str]]:
+
+def read_sheet(text: str, path: object) -> tuple[Gpu, list[Notice]]:
     """The GPU of a spec sheet, and what had to be assumed or looks wrong."""
     given = _parse(text, path)
     if "like" in given:
@@ -43,8 +54,8 @@ def read_sheet(text: str, path: object) -> tuple[Gpu, list[str]]:
         )
     gpu = complete(given, path)
     assumed = ", ".join(f"{field} = {getattr(gpu, field):,}" for field in gpu.unverified)
-    warnings = [f"The sheet does not give these, so they are estimates: {assumed}."] if assumed else []
-    return gpu, warnings + _doubts(gpu)
+    notices = [_ESTIMATED(estimates=assumed)] if assumed else []
+    return gpu, notices + _implausible_peaks(gpu)
 
 
 def complete(given: dict[str, Any], path: object) -> Gpu:
@@ -83,11 +94,10 @@ def _relatives(compute_capability: tuple[int, int], board: Board) -> list[Gpu]:
     return [gpu for gpu in same if (gpu.board == "gaming") == (board == "gaming")] or same
 
 
-def _doubts(gpu: Gpu) -> list[str]:
+def _implausible_peaks(gpu: Gpu) -> list[Notice]:
     same = [other for other in shipped() if other.compute_capability == gpu.compute_capability]
     return [
-        f"{peak} = {getattr(gpu, peak):g} is far above the {most:,.0f} that these SMs reach at this clock. "
-        "Vendors often quote peaks with sparsity, which are twice the dense ones."
+        _IMPLAUSIBLE_PEAK(peak=peak, tflops=getattr(gpu, peak), plausible_tflops=most)
         for peak in ("fp16_tflops", *_TENSOR_PEAKS)
         if (most := _cycles(gpu) * max((getattr(other, peak) / _cycles(other) for other in same), default=0))
         and getattr(gpu, peak) > 1.5 * most

@@ -12,10 +12,13 @@ from kerbitat.gpus.reading import read_text
 from kerbitat.gpus.spec import Gpu
 from kerbitat.gpus.user.platform import guess_platform
 from kerbitat.gpus.user.validation import check
+from kerbitat.notices import Notice, NoticeKind, Weight
 
 FORMAT = "kerbitat-gpu"
 VERSION = 2  # Version 1 has no board and no link.
 _NO_SWEEP = b"null"
+
+_LEFT_OUT = NoticeKind("added_gpu_unreadable", Weight.MAJOR, "An added GPU is left out. {error}")
 
 
 class GpuFile(msgspec.Struct, kw_only=True):
@@ -84,12 +87,12 @@ def read(path: Path) -> GpuFile:
     return decode(read_text(path, "the file of an added GPU"), path)
 
 
-def read_all(directory: str) -> tuple[list[Gpu], list[str]]:
-    """The added GPUs, and a sentence for each file that cannot be read: one must not stop every command."""
+def read_all(directory: str) -> tuple[list[Gpu], list[Notice]]:
+    """The added GPUs, and a notice for each file that cannot be read: one must not stop every command."""
     gpus, problems = [], []
     for path in sorted(Path(directory).glob("*.json")):
         try:
             gpus.append(read(path).gpu)
         except InputError as error:
-            problems.append(f"An added GPU is left out. {error}")
+            problems.append(_LEFT_OUT(error=str(error)))
     return gpus, problems

@@ -10,10 +10,11 @@ from msgspec import Struct
 from kerbitat.capture.failures import describe_failure
 from kerbitat.capture.timing import values
 from kerbitat.errors import CaptureError, InputError
+from kerbitat.precision import BF16, FP8, FP16, FP32, FP64
 
 Shape = tuple[int, ...]
 
-_SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
+_SHORT_NAMES = {one.name: one.torch_dtype or one.dtype for one in (FP64, FP32, FP16, BF16, FP8)}
 _SHAPE = re.compile(r"\d{1,12}(\s*[x×*]\s*\d{1,12})*", re.IGNORECASE)
 
 

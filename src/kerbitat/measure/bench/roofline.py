@@ -6,11 +6,11 @@ from kerbitat.cost import Work, work_of
 from kerbitat.gpus import Gpu
 from kerbitat.measure.bench.results import Check, Timing
 from kerbitat.measure.bench.trials import Trial
+from kerbitat.precision import FP16, FP32, FP64, PRECISIONS, TF32, Precision, precision_of
 from kerbitat.record import Profile, Settings
 
 NAME = "roofline"
 _MATRIX_FAMILIES = ("gemm", "convolution", "attention", "rnn")
-_PRECISIONS = {"float64": "fp64", "float16": "fp16", "bfloat16": "bf16", "float8": "fp8"}
 _ABOVE_BOOST = 1.3  # GeForce cards run well above their stated clock
 _LATENCY_MS = 0.01
 
@@ -35,10 +35,13 @@ def traced_work(trial: Trial, settings: Settings) -> Work | None:
     main = max(works, key=lambda work: (work.family in _MATRIX_FAMILIES, work.flops))
     tf32 = settings.matmul_tf32 if main.family == "gemm" else settings.cudnn_tf32 and main.family == "convolution"
     counted = [work for work in works if (work.family in _MATRIX_FAMILIES) == (main.family in _MATRIX_FAMILIES)]
+    precision = PRECISIONS[main.precision]
+    if precision in (FP32, TF32):
+        precision = TF32 if tf32 else FP32
     return Work(
         flops=sum(work.flops for work in counted),
         nbytes=sum(work.nbytes for work in works),
-        precision=("tf32" if tf32 else "fp32") if main.precision in ("fp32", "tf32") else main.precision,
+        precision=precision.name,
         family=main.family,
     )
 
@@ -75,7 +78,8 @@ def place(timing: Timing, trial: Trial, work: Work | None, demand: Demand, gpu: 
         return Check(NAME, "not checked", "The peaks of the device that it ran on are not in the catalogue.")
 
     timing.peak_bandwidth_gb_s = gpu.bandwidth_gb_s
-    timing.peak_tflops = _peak_tflops(gpu, work.precision if work else _precision(trial), demand.on_matrices)
+    precision = PRECISIONS[work.precision] if work else _precision(trial)
+    timing.peak_tflops = _peak_tflops(gpu, precision, demand.on_matrices)
     compute = (timing.tflops or 0.0) / timing.peak_tflops
     bandwidth = (timing.bandwidth_gb_s or 0.0) / gpu.bandwidth_gb_s
     # Up to a cache's worth may be read from L2, or still lie there unwritten when the kernel ends.
@@ -95,13 +99,14 @@ def place(timing: Timing, trial: Trial, work: Work | None, demand: Demand, gpu: 
     return Check(NAME, "passed", f"It reaches {max(compute, bandwidth):.0%} of peak {timing.bound}{cached}.")
 
 
-def _precision(trial: Trial) -> str:
+def _precision(trial: Trial) -> Precision:
     """Of a kernel that is not PyTorch's: the fastest that its tensors allow. Triton multiplies float32 in TF32."""
     dtypes = [kind.dtype for kind in trial.inputs + trial.outputs if "float" in kind.dtype]
-    return _PRECISIONS.get(dtypes[0], "tf32") if dtypes else "fp16"
+    precision = precision_of(dtypes[0]) if dtypes else FP16
+    return TF32 if precision is FP32 else precision
 
 
-def _peak_tflops(gpu: Gpu, precision: str, on_matrices: bool) -> float:
-    if precision == "fp64":
-        return (on_matrices and gpu.fp64_tensor_tflops) or gpu.fp64_tflops
-    return (on_matrices and getattr(gpu, f"{precision}_tflops", 0.0)) or gpu.fp32_tflops
+def _peak_tflops(gpu: Gpu, precision: Precision, on_matrices: bool) -> float:
+    if precision is FP64:
+        return gpu.peak_tflops(FP64) if on_matrices else gpu.fp64_tflops
+    return (on_matrices and gpu.peak_tflops(precision)) or gpu.peak_tflops(FP32)

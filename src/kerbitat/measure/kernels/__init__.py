@@ -9,8 +9,11 @@ from kerbitat import gpus
 from kerbitat.errors import InputError
 from kerbitat.measure.kernels.results import KernelReport
 from kerbitat.measure.kernels.rows import Launch, row_of, with_work
+from kerbitat.notices import NoticeKind, Weight, texts
 from kerbitat.record import Kernel, Profile
 from kerbitat.record.selection import Selection, count_events, narrow, select
+
+_NO_GPU = NoticeKind("kernel_metrics_need_gpu", Weight.REMARK, "Occupancy, waves and bounds need to know the GPU.")
 
 
 def inspect_kernels(
@@ -52,7 +55,7 @@ def inspect_kernels(
         kernel_sum_ms=chosen.kernel_sum_ms,
         kernels=sorted(rows, key=lambda row: -row.total_ms),
         events=count_events(profile),
-        warnings=profile.warnings + ([] if gpu else ["Occupancy, waves and bounds need to know the GPU."]),
+        warnings=texts(profile.all_notices() + ([] if gpu else [_NO_GPU()])),
     )
 
 

@@ -6,6 +6,7 @@ from kerbitat.cost.kernel_names import KernelTraits, describe_kernel
 from kerbitat.cost.rules import LIBRARY_FAMILIES
 from kerbitat.gpus import Gpu
 from kerbitat.measure.kernels.results import BoundFrom, KernelBound
+from kerbitat.precision import FP8, FP16, FP32, FP64, PRECISIONS, TF32
 from kerbitat.record import Kernel
 
 _BUSY = 0.6  # Nsight Compute calls a kernel latency-bound when neither compute nor memory reaches this share
@@ -46,12 +47,16 @@ def bound_of(
 
 def peak_tflops(traits: KernelTraits, gpu: Gpu) -> float:
     """Of the units that a kernel's name says it uses."""
-    if traits.precision == "fp64":
-        return (traits.tensor_cores and gpu.fp64_tensor_tflops) or gpu.fp64_tflops or gpu.fp32_tflops
+    precision = PRECISIONS.get(traits.precision, FP16)
+    if precision is FP64:
+        return (gpu.peak_tflops(FP64) if traits.tensor_cores else gpu.fp64_tflops) or gpu.peak_tflops(FP32)
     if not traits.tensor_cores:
-        return gpu.fp32_tflops
-    peaks = {"fp32": gpu.tf32_tflops, "tf32": gpu.tf32_tflops, "fp8": gpu.fp8_tflops, "fp4": 2 * gpu.fp8_tflops}
-    return peaks.get(traits.precision) or gpu.fp16_tflops or gpu.fp32_tflops
+        return gpu.peak_tflops(FP32)
+    if traits.precision == "fp4":
+        peak = 2 * gpu.peak_tflops(FP8)
+    else:
+        peak = gpu.peak_tflops(TF32 if precision is FP32 else precision)
+    return peak or gpu.peak_tflops(gpu.runs_as(FP16))
 
 
 def _busier(compute: float, memory: float, busy: float) -> KernelBound:

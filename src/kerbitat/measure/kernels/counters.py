@@ -11,10 +11,11 @@ import msgspec
 
 from kerbitat.capture.guard import Protection, Workspace, workspace_for
 from kerbitat.errors import CaptureError, InputError
+from kerbitat.notices import NoticeKind, Weight
 from kerbitat.readers import load
-from kerbitat.readers.ncu import metrics_to_collect
-from kerbitat.readers.ncu_table import has_table
-from kerbitat.readers.reports import find_tool
+from kerbitat.readers.nsight.ncu import metrics_to_collect
+from kerbitat.readers.nsight.ncu_table import has_table
+from kerbitat.readers.nsight.reports import find_tool
 from kerbitat.record import Profile
 from kerbitat.record.selection import Selection, Span
 
@@ -32,6 +33,15 @@ _REMEDIES = {
 }
 _WITHOUT = "Without --counters, all the other metrics still work."
 _STDERR = 2
+
+_FIRST_LAUNCHES = NoticeKind(
+    "counters_for_first_launches",
+    Weight.REMARK,
+    "Counters were collected for the first {launches} launches. Choose others with --kernel or --launches.",
+)
+_FAILED = NoticeKind(
+    "ncu_run_failed", Weight.MAJOR, "{script} or ncu failed with status {status}; launches may be missing."
+)
 
 
 def collect_counters(
@@ -69,10 +79,7 @@ def collect_counters(
         )
     profile.name = script.name
     if not selection.launches and profile.kernel_count >= DEFAULT_LAUNCHES:
-        profile.warnings.append(
-            f"Counters were collected for the first {DEFAULT_LAUNCHES} launches. Choose others with --kernel or "
-            "--launches."
-        )
+        profile.warn(_FIRST_LAUNCHES(launches=DEFAULT_LAUNCHES))
     return profile
 
 
@@ -114,7 +121,7 @@ def _run(
     if has_table(text):
         profile = load(log)
         if status:
-            profile.warnings.append(f"{script.name} or ncu failed with status {status}; launches may be missing.")
+            profile.warn(_FAILED(script=script.name, status=status))
         return profile, True
     errors = " ".join(re.findall(r"==ERROR== *(.*)", text.decode(errors="replace")))[:400]
     if remedy := next((remedy for sign, remedy in _REMEDIES.items() if sign in errors), None):

@@ -7,8 +7,9 @@ from contextlib import suppress
 import msgspec
 
 from kerbitat.errors import InputError
-from kerbitat.readers.json_repair import Broken, Unfinished, mend
-from kerbitat.readers.kineto_schema import Event, Header, decode_tolerantly
+from kerbitat.notices import Notice, NoticeKind, Weight
+from kerbitat.readers.kineto.json_repair import Broken, Unfinished, mend
+from kerbitat.readers.kineto.schema import Event, Header, decode_tolerantly
 from kerbitat.readers.source import Source
 
 MAX_EVENT_BYTES = 8 << 20  # also of what stands before and after the events
@@ -24,9 +25,22 @@ _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _decode_batch = msgspec.json.Decoder(list[Event]).decode
 _decode_event = msgspec.json.Decoder(Event, strict=False).decode
 
+_REPAIRED = NoticeKind(
+    "trace_repaired", Weight.REMARK, "The file is not valid JSON ({faults}); repaired it in {count:,} place(s)."
+)
+_UNREADABLE = NoticeKind(
+    "unreadable_events", Weight.MINOR, "Left out {count:,} unreadable event(s), the first at {first}."
+)
+_CUT_OFF = NoticeKind(
+    "trace_cut_off",
+    Weight.MAJOR,
+    "The file is cut off at byte {byte:,}; recovered the {events:,} events before that. GPU work may be missing, which "
+    "would make the step look too short.",
+)
+
 
 class TraceJson:
-    """Iterate `batches()`; after that `header` and `warnings()` are complete."""
+    """Iterate `batches()`; after that `header` and `notices()` are complete."""
 
     def __init__(self, source: Source) -> None:
         self.header = Header()
@@ -56,20 +70,14 @@ class TraceJson:
             pass
         self._read_header(before)
 
-    def warnings(self) -> list[str]:
+    def notices(self) -> list[Notice]:
         found = []
         if self._faults:
-            found.append(
-                f"The file is not valid JSON ({', '.join(sorted(self._faults))}); "
-                f"repaired it in {self._mended:,} place(s)."
-            )
+            found.append(_REPAIRED(faults=", ".join(sorted(self._faults)), count=self._mended))
         if self._damaged:
-            found.append(f"Left out {self._damaged:,} unreadable event(s), the first at {self._first_damage}.")
+            found.append(_UNREADABLE(count=self._damaged, first=self._first_damage))
         if not self._closed:
-            found.append(
-                f"The file is cut off at byte {self._offset + len(self._text):,}; recovered the {self._events:,} "
-                "events before that. GPU work may be missing, which would make the step look too short."
-            )
+            found.append(_CUT_OFF(byte=self._offset + len(self._text), events=self._events))
         return found
 
     def _read_more(self) -> bool:

@@ -3,16 +3,21 @@
 import re
 
 from kerbitat.errors import InputError
+from kerbitat.notices import NoticeKind, Weight, texts
 from kerbitat.readers.collectives import assume_whole_world
-from kerbitat.readers.kineto_events import EventSorter
-from kerbitat.readers.kineto_schema import Header
+from kerbitat.readers.kineto.events import EventSorter
+from kerbitat.readers.kineto.schema import Header
+from kerbitat.readers.kineto.trace_json import TraceJson
 from kerbitat.readers.source import Source
-from kerbitat.readers.trace_json import TraceJson
 from kerbitat.record import Device, Profile
 
 _HOW_TO_RECORD = (
     "Record with torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], "
     "record_shapes=True) around a step that runs on an NVIDIA GPU, or with `kerbitat profile`."
+)
+
+_UNTIMED = NoticeKind(
+    "untimed_gpu_events", Weight.MINOR, "Left out {count:,} GPU event(s) that the profiler gave no valid time."
 )
 
 
@@ -28,9 +33,9 @@ def read_kineto(source: Source, needs_gpu_work: bool = True) -> Profile:
     profile.python_events = reader.python_events
     profile.peak_memory_bytes = reader.peak_bytes or None
     profile.peak_reserved_bytes = reader.peak_reserved_bytes or None
-    profile.warnings = trace.warnings()
+    profile.warn(*trace.notices())
     if reader.untimed:
-        profile.warnings.append(f"Left out {reader.untimed:,} GPU event(s) that the profiler gave no valid time.")
+        profile.warn(_UNTIMED(count=reader.untimed))
     if distributed := trace.header.distributed_info:
         profile.rank, profile.world_size = distributed.rank, max(1, distributed.world_size)
     if profile.world_size > 1:
@@ -66,6 +71,7 @@ def _refuse_if_unusable(source: Source, reader: EventSorter, trace: TraceJson) -
         holds = "only CPU events"
     else:
         holds = "only metadata or events that are not PyTorch's"
+    damage = texts(trace.notices())
     raise InputError(
-        " ".join([f"No GPU work was recorded in {source.path}: it holds {holds}.", *trace.warnings(), _HOW_TO_RECORD])
+        " ".join([f"No GPU work was recorded in {source.path}: it holds {holds}.", *damage, _HOW_TO_RECORD])
     )

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.readers.source import Source
 
 MAX_LINE_BYTES = 1 << 20
@@ -28,6 +29,11 @@ _PREFIXES = {"n": 1e-9, "u": 1e-6, "μ": 1e-6, "m": 1e-3, "": 1.0, "k": 1e3, "K"
 _PREFIXES |= {"T": 1e12, "P": 1e15, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _UNIT = re.compile(rf"({'|'.join(_PREFIXES)})(?i:s|sec|second|byte|B|hz|cycle|warp|block|thread|register|SM)s?")
 _SPACING = re.compile(r"[\s'’_]")
+
+_LOGGED_ERROR = NoticeKind("ncu_logged_error", Weight.MAJOR, "Launches may be missing, as ncu reported: {error}")
+_CUT_OFF = NoticeKind(
+    "ncu_line_cut_off", Weight.MAJOR, "Line {csv_line} is cut off and was left out; launches may be missing."
+)
 
 
 class Reading(NamedTuple):
@@ -56,7 +62,7 @@ class NcuTable:
 
     def __init__(self, source: Source, wanted: Collection[str]) -> None:
         self.path = source.path
-        self.warnings: list[str] = []
+        self.notices: list[Notice] = []
         self._wanted = wanted
         self._launches: dict[tuple[int, str], Launch] = {}
         self._read(source)
@@ -107,7 +113,7 @@ class NcuTable:
                 "Record with `ncu --csv`, without --print-summary."
             )
         if logged.startswith("==ERROR"):
-            self.warnings.append(f"Launches may be missing, as ncu reported: {logged}")
+            self.notices.append(_LOGGED_ERROR(error=logged))
 
     def _records(self, source: Source) -> Iterator[tuple[int, str]]:
         """Lines with their numbers, joined where a quoted cell runs on. Rows that never end are left out."""
@@ -127,7 +133,7 @@ class NcuTable:
             else:
                 yield number, line
         if cut_off or held:
-            self.warnings.append(f"Line {cut_off or begun} is cut off and was left out; launches may be missing.")
+            self.notices.append(_CUT_OFF(csv_line=cut_off or begun))
 
     def _add(self, row: dict[str, str], units: dict[str, str], key: tuple[int, str], line: int) -> None:
         launch = self._launches.get(key)

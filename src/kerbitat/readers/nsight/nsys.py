@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from kerbitat.errors import InputError
-from kerbitat.readers.nvtx import add_ranges
+from kerbitat.notices import Notice, NoticeKind, Weight
+from kerbitat.readers.nsight.nvtx import add_ranges
 from kerbitat.readers.recording import STALL, Recording
 from kerbitat.readers.source import Source
 from kerbitat.readers.streams import Wait, host_kind
@@ -32,6 +33,13 @@ _COPIES: dict[int, KernelKind] = {1: "h2d", 2: "d2h", 3: "h2d", 4: "d2h", 10: "p
 _DIRECTIONS = {"h2d": "HtoD", "d2h": "DtoH", "d2d": "DtoD", "p2p": "PtoP"}
 _MEMORIES = {0: "Pageable", 1: "Pinned", 4: "Managed"}
 _RANGES = (59, 60, 70, 71)  # push and pop, or start and end, from the API or from a text file
+
+_OPAQUE_GRAPHS = NoticeKind(
+    "graphs_without_kernels",
+    Weight.MAJOR,
+    "{count:,} launch(es) of CUDA graphs were recorded without their kernels, and each counts as one kernel of unknown "
+    "kind. Record with `nsys profile --cuda-graph-trace node` to see inside them.",
+)
 
 
 def read_nsys(source: Source) -> Profile:
@@ -73,7 +81,7 @@ class _Export:
         self._strings: dict[int, str] = dict(self._rows("StringIds", "id", text="value"))
         self._gpus = {(pid, cuda): gpu for gpu, cuda, pid in self._rows("TARGET_INFO_CUDA_DEVICE", "gpuId cudaId pid")}
         self._recording = Recording()
-        self._warnings: list[str] = []
+        self._notices: list[Notice] = []
 
     def profile(self) -> Profile:
         self._add_kernels()
@@ -87,7 +95,8 @@ class _Export:
         self._add_waits()
         add_ranges(self._recording, self._ranges())
         profile = self._recording.assemble("nsys")
-        profile.device, profile.warnings = self._device(profile.kernels[0].device), self._warnings
+        profile.device = self._device(profile.kernels[0].device)
+        profile.warn(*self._notices)
         return profile
 
     def _rows(self, table: str, numbers: str, text: str = "") -> Iterator[Any]:
@@ -124,10 +133,7 @@ class _Export:
             for row in self._rows(f"{_CUPTI}GRAPH_TRACE", f"{_WORK} graphId")
         ]
         if graphs:
-            self._warnings.append(
-                f"{len(graphs):,} launch(es) of CUDA graphs were recorded without their kernels, and each counts as "
-                "one kernel of unknown kind. Record with `nsys profile --cuda-graph-trace node` to see inside them."
-            )
+            self._notices.append(_OPAQUE_GRAPHS(count=len(graphs)))
 
     def _add_transfers(self) -> None:
         for row in self._rows(f"{_CUPTI}MEMCPY", f"{_WORK} bytes copyKind srcKind dstKind"):

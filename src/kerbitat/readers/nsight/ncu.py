@@ -5,8 +5,9 @@ from statistics import median
 
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu
-from kerbitat.readers.ncu_table import RANGES, Launch, NcuTable
-from kerbitat.readers.nvtx import add_ranges
+from kerbitat.notices import NoticeKind, Weight
+from kerbitat.readers.nsight.ncu_table import RANGES, Launch, NcuTable
+from kerbitat.readers.nsight.nvtx import add_ranges
 from kerbitat.readers.recording import Recording
 from kerbitat.readers.source import Source
 from kerbitat.record import Device, HostCall, Kernel, Profile, Region
@@ -49,6 +50,20 @@ _APART_US = 100.0  # the export has no start times; this shows that no kernel qu
 _RANGE_DETAILS = re.compile(r":(?:none:none|[A-Z][A-Z_\d]*:[^:]*)(?::[^:]+){3}:")  # payload, colour and message type
 _SLOW_CLOCK = 0.8  # of the boost clock
 
+_UNTIMED = NoticeKind("ncu_untimed_launches", Weight.MINOR, "Left out {count:,} launch(es) that have no duration.")
+_TIMED_ALONE = NoticeKind(
+    "ncu_kernels_timed_alone",
+    Weight.MAJOR,
+    "Nsight Compute times the chosen kernels one at a time, usually with empty caches. They are taken to run back to "
+    "back, without copies, overlap or time on the host.",
+)
+_LOWERED_CLOCK = NoticeKind(
+    "ncu_lowered_clock",
+    Weight.MAJOR,
+    "The kernels ran at {clock_mhz:,.0f} MHz, and {recorded_gpu} reaches {boost_mhz:,.0f}: ncu lowers the clock unless "
+    "given `--clock-control none`. Times and predictions from them are likely too long.",
+)
+
 
 def metrics_to_collect() -> list[str]:
     """What to ask of ncu so that `read_ncu` finds all it uses."""
@@ -68,13 +83,10 @@ def read_ncu(source: Source) -> Profile:
         )
     profile = _assemble(timed)
     profile.device = _device(timed)
-    warnings = profile.warnings = table.warnings
+    profile.warn(*table.notices)
     if len(timed) < len(measured):
-        warnings.append(f"Left out {len(measured) - len(timed):,} launch(es) that have no duration.")
-    warnings.append(
-        "Nsight Compute times the chosen kernels one at a time, usually with empty caches. They are taken to run "
-        "back to back, without copies, overlap or time on the host."
-    )
+        profile.warn(_UNTIMED(count=len(measured) - len(timed)))
+    profile.warn(_TIMED_ALONE())
     return profile
 
 
@@ -121,10 +133,7 @@ def apply_gpu(profile: Profile, gpu: Gpu) -> None:
         if "sm_hz" in counters:
             clocks.append(counters["sm_hz"] / 1e6)
     if clocks and median(clocks) < _SLOW_CLOCK * gpu.boost_mhz:
-        profile.warnings.append(
-            f"The kernels ran at {median(clocks):,.0f} MHz, and {gpu.name} reaches {gpu.boost_mhz:,.0f}: ncu lowers "
-            "the clock unless given `--clock-control none`. Times and predictions from them are likely too long."
-        )
+        profile.warn(_LOWERED_CLOCK(clock_mhz=median(clocks), recorded_gpu=gpu.name, boost_mhz=gpu.boost_mhz))
 
 
 def _values(table: NcuTable, launch: Launch) -> dict[str, float]:

@@ -39,14 +39,14 @@ def refuse_execution_trace(source: Source) -> None:
         raise InputError(f"{source.path} is a PyTorch execution trace: a graph of ops, without GPU times. {_EXPORT}")
 
 
-def stranger(source: Source) -> InputError:
+def file_error(source: Source) -> InputError:
     if not source.head.strip():
         return InputError(f"{source.path} is empty. Record or copy it again.")
     kinds = (kind for start, kind in _KINDS if re.match(start, source.head))
     return InputError(f"{source.path} is {next(kinds, f'not a recording of GPU work. {_SUPPORTED}')}")
 
 
-def folder(path: Path) -> InputError:
+def folder_error(path: Path) -> InputError:
     """`tensorboard_trace_handler` writes a folder, with a trace for each rank and cycle."""
     patterns = ("*.json", "*.gz", "*.kerbitat", "*.sqlite", "*.csv", "*-rep")
     names = sorted({found.name for pattern in patterns for found in path.glob(pattern)})

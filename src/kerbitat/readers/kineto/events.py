@@ -12,7 +12,7 @@ import msgspec
 
 from kerbitat.readers.arguments import dtype_of_scalar_type, parse_call
 from kerbitat.readers.collectives import Collective, collective_name
-from kerbitat.readers.kineto_schema import Args, Event
+from kerbitat.readers.kineto.schema import Args, Event
 from kerbitat.readers.recording import MODULE_CLASS, STALL, Recording
 from kerbitat.readers.streams import Wait, host_kind
 from kerbitat.record import DTYPE_BYTES, Call, HostCall, Kernel, Op, Region

@@ -1,0 +1,1 @@
+"""Exports and reports of Nsight Systems and Nsight Compute."""
