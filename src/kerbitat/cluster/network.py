@@ -102,7 +102,7 @@ def _own_layer(layer: Layer) -> Layer:
         if not isinstance(work, Work):
             raise InputError(f"{said} has {keys.shown(work)} in a pass. Give kerbitat.Work(flops=, nbytes=).")
         amounts(flops=work.flops, nbytes=work.nbytes)
-        choice("precision", work.precision, PRECISIONS)
+        choice("precision", work.precision, list(PRECISIONS))
         return of_work(work)
 
     def listed(given: object) -> Sequence[object]:
