@@ -21,7 +21,7 @@ from kerbitat.cost.costs import Floats
 from kerbitat.cost.uncertainty import causes
 from kerbitat.gpus import Gpu, find
 from kerbitat.record import Profile
-from kerbitat.simulate.fusion import price_dry
+from kerbitat.simulate.what_if.fusion import price_dry
 
 TRACED = ("hopper", "fp32-llm", "timm", "operators")
 DRY = ("dry-hopper", "dry-fp32-llm", "dry-timm")

@@ -21,7 +21,7 @@ from fit.families import family_of
 from kerbitat.files import write_atomically
 from kerbitat.ops import lower
 from kerbitat.record import Call, Tensor
-from kerbitat.simulate.fusion import fuse
+from kerbitat.simulate.what_if.fusion import fuse
 
 KEPT = Path(__file__).with_name("measurements") / "timm_ops.json.xz"
 BATCH = 251  # a prime that no other size is a multiple of

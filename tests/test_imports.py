@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
 OPEN_TO_ALL = {"errors", "files", "display", "notices", "precision", "version"}
 BASE = {"record", "gpus", "ops"}
-LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "cluster", "measure"}
+LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "prediction", "cluster", "measure"}
 MAY_IMPORT = {
     "errors": set(),
     "files": set(),
@@ -28,6 +28,7 @@ MAY_IMPORT = {
     "cost": BASE,
     "capture": BASE | {"readers"},
     "simulate": BASE | {"cost"},
+    "prediction": BASE | {"cost", "simulate"},
     "cluster": BASE | {"cost", "readers"},
     "measure": BASE | {"cost", "readers", "capture"},
     "report": LIBRARY - {"readers", "capture"},

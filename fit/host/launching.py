@@ -16,8 +16,8 @@ import kerbitat
 from fit.host.runs import FOLDS, Run, folds, percent, sigma_of
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import find
-from kerbitat.simulate.dry_host import LAUNCH_REFERENCE, units_by_op
-from kerbitat.simulate.fusion import price_dry
+from kerbitat.simulate.host import LAUNCH_REFERENCE, units_by_op
+from kerbitat.simulate.what_if.fusion import price_dry
 
 _LAUNCHING = {
     "view": 3.0, "launch": 10.0, "cast": 10.0, "gemm": 25.0, "norm": 20.0, "batch_norm": 35.0, "convolution": 35.0,

@@ -9,7 +9,7 @@ from scipy.optimize import least_squares
 from fit.host.runs import FOLDS, USUAL_LAUNCH_US, Run, folds, percent, sigma_of
 from kerbitat.cost.costs import Floats
 from kerbitat.simulate.constants import Constants, Overhead
-from kerbitat.simulate.schedule import simulate
+from kerbitat.simulate.engine import simulate
 
 # Overhead's fields, then the overhead of a graph's kernel and of a block: the order of magnitude of each.
 _START = np.array([0.3, 0.2, 0.3, 0.5, 0.5, 1.0, 100.0, 0.2, 0.2, 0.003])

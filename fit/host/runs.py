@@ -10,8 +10,8 @@ import numpy as np
 from kerbitat import load
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import find
-from kerbitat.simulate.recorded import Replay, replay_of
-from kerbitat.simulate.steps import select_step
+from kerbitat.simulate.from_trace.replay import Replay, replay_of
+from kerbitat.simulate.from_trace.steps import select_step
 
 USUAL_LAUNCH_US = 6.5  # the median launch call in the traces of an otherwise idle machine
 FOLDS = 5

@@ -10,7 +10,7 @@ from kerbitat.cost.model.fitted import model
 from kerbitat.gpus import find
 from kerbitat.ops import Lowered, Target
 from kerbitat.record import Tensor, make_call
-from kerbitat.simulate.fusion import fuse
+from kerbitat.simulate.what_if.fusion import fuse
 from tests.snapshot.cases import ROOT, SOURCES, profile_of
 
 NETWORKS = ("gemm", "convolution", "attention", "rnn", "layout", "pointwise", "rows", "kernel")

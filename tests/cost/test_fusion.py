@@ -5,7 +5,7 @@ import pytest
 import kerbitat
 from kerbitat.cost import work_of
 from kerbitat.ops import lower
-from kerbitat.simulate.fusion import fuse
+from kerbitat.simulate.what_if.fusion import fuse
 
 torch = pytest.importorskip("torch")
 ROWS, WIDTH = 4096, 512

@@ -1,7 +1,7 @@
 import kerbitat
 from kerbitat import gpus
 from kerbitat.notices import texts
-from kerbitat.simulate.memory import peak_memory
+from kerbitat.simulate.memory.peak import peak_memory
 
 MIB = 1 << 20
 

@@ -10,9 +10,9 @@ from kerbitat.ops import Target, arguments_of
 from kerbitat.ops.builtin.attention import backend_on
 from kerbitat.record import Allocation, Call, Op, Profile, Settings, Tensor
 from kerbitat.record.calls import make_call
-from kerbitat.simulate.allocator import Allocator
-from kerbitat.simulate.memory import peak_memory
-from kerbitat.simulate.workspaces import ATTENTION, scratch_bytes
+from kerbitat.simulate.memory.allocator import Allocator
+from kerbitat.simulate.memory.peak import peak_memory
+from kerbitat.simulate.memory.workspaces import ATTENTION, scratch_bytes
 from tests.dry.helpers import MIB, memory, mlp, training
 
 GIB = 1 << 30

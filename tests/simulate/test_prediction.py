@@ -12,7 +12,7 @@ from msgspec import structs
 
 from kerbitat import KerbitatError, Profile, load, predict, predict_all
 from kerbitat.gpus import catalogue, current
-from kerbitat.simulate.breakdown import _pooled
+from kerbitat.prediction.breakdown import _pooled
 from tests.simulate.building import EXAMPLES, SOURCE, Trace, dry, gpu_bound, host_bound, mm, relu, training
 
 EVENTS = st.lists(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kerbitat.simulate.schedule import QUEUE_LAUNCHES, Schedule, Wait, covered_us, simulate
+from kerbitat.simulate.engine import QUEUE_LAUNCHES, Schedule, Wait, covered_us, simulate
 
 
 def random_schedule(seed, count):

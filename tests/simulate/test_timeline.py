@@ -8,9 +8,9 @@ from kerbitat import KerbitatError, load, predict
 from kerbitat.gpus import find
 from kerbitat.record import Tensor, make_call
 from kerbitat.simulate.constants import Overhead, fitted
-from kerbitat.simulate.recorded import replay_of
-from kerbitat.simulate.schedule import simulate
-from kerbitat.simulate.steps import select_step
+from kerbitat.simulate.engine import simulate
+from kerbitat.simulate.from_trace.replay import replay_of
+from kerbitat.simulate.from_trace.steps import select_step
 from tests.simulate.building import EXAMPLES, SOURCE, Trace, dry, gpu_bound, host_bound, mm, relu
 
 

@@ -30,8 +30,8 @@ def command(
     \b
     kerbitat compare a100.kerbitat h100.kerbitat
     """
+    from kerbitat.prediction import compare
     from kerbitat.report import compare as report
-    from kerbitat.simulate import compare
 
     check_outputs([csv, html], [predicted_from, measured])
     result = compare(open_recording(predicted_from, gpu, split), open_recording(measured, to, split))

@@ -7,9 +7,9 @@ from msgspec import structs
 
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, Price
+from kerbitat.prediction import Prediction, choose, predict_all
 from kerbitat.record import Profile
 from kerbitat.report.forecast import DEFAULT_STEPS, Forecast, merged_warnings
-from kerbitat.simulate import Prediction, choose, predict_all
 
 _WHAT_IF = {
     "parallel": "by {}",

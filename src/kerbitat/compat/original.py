@@ -11,8 +11,8 @@ from kerbitat.capture import live
 from kerbitat.compat.devices import GPU_TYPE, Named, gpu_of, this_gpu
 from kerbitat.errors import CaptureError
 from kerbitat.gpus import Gpu
+from kerbitat.prediction import predict_all
 from kerbitat.record import Profile
-from kerbitat.simulate import predict_all
 
 __all__ = ["GPU_TYPE", "Kerbitat"]
 

@@ -1,9 +1,9 @@
 """A forecast in a sentence, and the GPUs that it picks."""
 
 from kerbitat.notices import listed
+from kerbitat.prediction.results import Choice, Offer, Prediction
 from kerbitat.report import units
 from kerbitat.report.forecast import Forecast
-from kerbitat.simulate.results import Choice, Offer, Prediction
 
 _LIMITS = {"host": "the host", "data": "the data loader"}  # the bounds that no GPU lifts
 

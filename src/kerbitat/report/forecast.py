@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kerbitat.notices import listed
-from kerbitat.simulate.results import Breakdown, Choice, Offer, Prediction
+from kerbitat.prediction.results import Breakdown, Choice, Offer, Prediction
 
 DEFAULT_STEPS = 100_000  # what costs are for, where the size of the job is not given
 

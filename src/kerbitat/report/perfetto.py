@@ -2,8 +2,8 @@
 
 import msgspec
 
+from kerbitat.prediction.results import Timeline
 from kerbitat.report.text import plain
-from kerbitat.simulate.results import Timeline
 
 
 def to_perfetto(timeline: Timeline) -> bytes:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kerbitat.prediction.loading import is_starved
+from kerbitat.prediction.results import Breakdown, Part, Prediction
 from kerbitat.report import answer, units
 from kerbitat.report.blocks import Block, Column, Facts, Heading, Notes, Table, Warnings
 from kerbitat.report.forecast import Forecast, Row
-from kerbitat.simulate.loading import is_starved
-from kerbitat.simulate.results import Breakdown, Part, Prediction
 
 Show = Callable[[Any], str]
 _BASES = {"measured": "scaled from measurements", "modelled": "modelled from shapes", "fallback": "by a fallback"}

@@ -10,7 +10,7 @@ from kerbitat.cost.costs import BASES, Costs, Floats, Ints
 from kerbitat.gpus import Gpu
 from kerbitat.ops import FAMILIES
 from kerbitat.record import Call, Profile
-from kerbitat.simulate.schedule import Schedule
+from kerbitat.simulate.engine import Schedule
 
 _PER_GPU = ("time_us", "memory_share", "launches", "tensor_cores")
 

@@ -11,18 +11,18 @@ from kerbitat.cost.costs import Costs, Floats, Ints
 from kerbitat.cost.uncertainty import device_sigma
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, find
+from kerbitat.prediction.explain import duration
 from kerbitat.record import Profile
-from kerbitat.simulate.baseline import Baseline, baseline_of, source_gpu
 from kerbitat.simulate.constants import fitted
-from kerbitat.simulate.dry_host import LAUNCH_REFERENCE, dry_schedule
-from kerbitat.simulate.explain import duration
-from kerbitat.simulate.fusion import price_dry
+from kerbitat.simulate.engine import COMPUTE, Schedule
+from kerbitat.simulate.from_trace.baseline import Baseline, baseline_of, source_gpu
+from kerbitat.simulate.from_trace.steps import ints
+from kerbitat.simulate.from_trace.streams import Sharing
+from kerbitat.simulate.host import LAUNCH_REFERENCE, dry_schedule
 from kerbitat.simulate.priced import PricedStep, uniform_costs, without_first_gpu
 from kerbitat.simulate.scenario import Scenario
-from kerbitat.simulate.schedule import COMPUTE, Schedule
-from kerbitat.simulate.steps import ints
-from kerbitat.simulate.streams import Sharing
-from kerbitat.simulate.what_if import Change
+from kerbitat.simulate.what_if.change import Change
+from kerbitat.simulate.what_if.fusion import price_dry
 
 _PYTHON_SIGMA = 0.24  # libraries differ in the Python around their ops: from benchmarks/held_out
 _NOTABLY_SHAPELESS = 0.1

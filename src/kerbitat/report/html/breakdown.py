@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from kerbitat.prediction.results import Breakdown, Part, Timeline
 from kerbitat.report import predict as text
 from kerbitat.report import units
 from kerbitat.report.html.charts import Bar, Bars, Lane, Plot, Schedule
 from kerbitat.report.html.page import Page, Section
 from kerbitat.report.html.roofline import LEAST_SHARE, Work, roofline
 from kerbitat.report.text import shorten
-from kerbitat.simulate.results import Breakdown, Part, Timeline
 
 _MOST_BARS = 10
 _MOST_LANES = 12

@@ -1,11 +1,11 @@
 """Cost against time, and the GPUs that are worth taking."""
 
 from kerbitat.gpus.prices import CREDIT, price_table
+from kerbitat.prediction.results import Choice, Offer
 from kerbitat.report import answer, units
 from kerbitat.report.blocks import Column, Table
 from kerbitat.report.html.charts import Curve, Plot, Point
 from kerbitat.report.html.page import Card, Page, Section
-from kerbitat.simulate.results import Choice, Offer
 
 _COLUMNS = (
     Column("gpu", "GPU"),

@@ -1,12 +1,12 @@
 """The report of a comparison."""
 
+from kerbitat.prediction.results import Comparison
 from kerbitat.report import compare as text
 from kerbitat.report import units
 from kerbitat.report.html.charts import Bar, Bars, Curve, Plot, Point
 from kerbitat.report.html.page import Card, Page, Section, in_range
 from kerbitat.report.html.roofline import LEAST_SHARE
 from kerbitat.report.text import shorten
-from kerbitat.simulate.results import Comparison
 
 _MOST_POINTS = 80
 _MOST_LABELS = 8

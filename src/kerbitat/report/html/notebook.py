@@ -36,9 +36,9 @@ def _page(result: object) -> Page | None:
 
 
 def _predictions(predictions: list) -> Page:
+    from kerbitat.prediction import choose
     from kerbitat.report.forecast import DEFAULT_STEPS, Forecast, merged_warnings
     from kerbitat.report.html.predict import page
-    from kerbitat.simulate import choose
 
     job: dict[str, Any] = {"steps": DEFAULT_STEPS}
     choice = choose(predictions, **job)

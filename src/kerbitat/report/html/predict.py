@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
+from kerbitat.prediction.results import Prediction
 from kerbitat.report import answer, units
 from kerbitat.report import predict as text
 from kerbitat.report.blocks import Block, Notes
@@ -12,7 +13,6 @@ from kerbitat.report.html import breakdown, choice
 from kerbitat.report.html.charts import Bar, Bars, Chart
 from kerbitat.report.html.memory import Use, memory_bars
 from kerbitat.report.html.page import Card, Page, Section, in_range
-from kerbitat.simulate.results import Prediction
 
 _SIZES_EACH_SIDE = 4  # of the peak, in the chart of memory
 

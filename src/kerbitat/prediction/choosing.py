@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from kerbitat.errors import InputError
 from kerbitat.gpus import Price, price_table
-from kerbitat.simulate.results import Choice, Offer, Pick, Prediction
+from kerbitat.prediction.results import Choice, Offer, Pick, Prediction
 from kerbitat.simulate.scenario import positive
 
 _MS_PER_HOUR = 3.6e6

@@ -9,9 +9,9 @@ in the loop itself, after the host has launched the step before and while the GP
 from math import ceil, exp
 from typing import NamedTuple
 
+from kerbitat.prediction.explain import duration
+from kerbitat.prediction.results import DataLoading
 from kerbitat.record import Profile
-from kerbitat.simulate.explain import duration
-from kerbitat.simulate.results import DataLoading
 
 _NOTABLE = 0.05  # of the step. A dry run's timing of a loader varies, and so a shorter wait is left out of its answer.
 # Chosen: the ends of the 90% range. A dry run times the loader on another machine than the one that will run the job.

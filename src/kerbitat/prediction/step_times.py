@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kerbitat.cost.costs import BASES, Floats
+from kerbitat.prediction.ranges import time_step
+from kerbitat.prediction.results import Bound
+from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER, covered_us
 from kerbitat.simulate.priced import PricedStep
-from kerbitat.simulate.ranges import time_step
-from kerbitat.simulate.results import Bound
-from kerbitat.simulate.schedule import COMMUNICATION, COMPUTE, TRANSFER, covered_us
 
 DEVICE_BOUNDS: tuple[Bound, ...] = ("compute", "memory", "transfer", "communication")
 

@@ -1,7 +1,7 @@
 """What limits a step, and what would help, in plain words."""
 
+from kerbitat.prediction.results import Prediction, StretchTime
 from kerbitat.record import Watched
-from kerbitat.simulate.results import Prediction, StretchTime
 
 _NOTABLE = 0.15  # of the step
 _NOTABLE_SETUP_MS = 10_000.0

@@ -6,8 +6,8 @@ from kerbitat.cost.costs import Costs, Floats, Ints
 from kerbitat.ops import FAMILIES
 from kerbitat.record import Call, Profile
 from kerbitat.simulate.constants import fitted
-from kerbitat.simulate.schedule import COMMUNICATION, COMPUTE, TRANSFER, Schedule, Wait
-from kerbitat.simulate.steps import ints
+from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER, Schedule, Wait
+from kerbitat.simulate.from_trace.steps import ints
 
 LAUNCH_REFERENCE = "H100 SXM"  # the GPU with which the host's costs were measured
 GRAPH_LAUNCH_US = 8.0

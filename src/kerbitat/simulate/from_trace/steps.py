@@ -11,7 +11,7 @@ import numpy as np
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.errors import InputError
 from kerbitat.record import HostCall, Kernel, Op, Profile
-from kerbitat.simulate.schedule import COMMUNICATION, COMPUTE, TRANSFER
+from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER
 
 IDLE_US = 10.0  # a kernel that starts this long after the one before it was not waiting in the queue
 _OVERTAKEN_US = 1000.0  # between launches that still compete for the GPU as one batch of work

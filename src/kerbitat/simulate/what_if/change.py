@@ -11,15 +11,15 @@ from kerbitat.cost.from_kernels import WhatIf
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu
 from kerbitat.record import Call, Kernel, Profile
-from kerbitat.simulate.batch import Rebatch, recorded_batch, weight_shapes
 from kerbitat.simulate.constants import fitted
-from kerbitat.simulate.dry_host import GRAPH_GAP_US, GRAPH_LAUNCH_US
-from kerbitat.simulate.gradients import BACKWARD, phases_of
-from kerbitat.simulate.memory import MemoryUse, peak_memory
-from kerbitat.simulate.precision import Retype, settings_for
+from kerbitat.simulate.engine import COMMUNICATION, COMPUTE
+from kerbitat.simulate.host import GRAPH_GAP_US, GRAPH_LAUNCH_US
+from kerbitat.simulate.memory.peak import MemoryUse, peak_memory
 from kerbitat.simulate.priced import PricedStep
 from kerbitat.simulate.scenario import Scenario
-from kerbitat.simulate.schedule import COMMUNICATION, COMPUTE
+from kerbitat.simulate.what_if.batch import Rebatch, recorded_batch, weight_shapes
+from kerbitat.simulate.what_if.gradients import BACKWARD, phases_of
+from kerbitat.simulate.what_if.precision import Retype, settings_for
 
 _FIXED_US = 2.0  # of a kernel's time does not shrink with the batch
 # Log-scale errors of device time, against real runs (docs/choosing.md).

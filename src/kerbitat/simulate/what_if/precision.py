@@ -6,7 +6,7 @@ from msgspec import structs
 
 from kerbitat.cost import work_of
 from kerbitat.record import DTYPE_BYTES, Allocation, Call, Profile, Settings, Tensor, make_call
-from kerbitat.simulate.batch import Shape
+from kerbitat.simulate.what_if.batch import Shape
 
 HALVES = {"fp16": "float16", "bf16": "bfloat16"}
 MATRIX_FAMILIES = ("gemm", "convolution", "attention", "rnn")

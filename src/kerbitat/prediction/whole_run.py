@@ -9,20 +9,20 @@ from msgspec import structs
 from kerbitat.cost.costs import Floats
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu
+from kerbitat.prediction.breakdown import breakdown_of, mean_breakdown
+from kerbitat.prediction.results import Breakdown, StretchTime
+from kerbitat.prediction.step_times import StepTimes, times_of, weighted_sum
 from kerbitat.record import Profile, Stretch
 from kerbitat.record.profile import StretchKind
-from kerbitat.simulate.baseline import baseline_of
-from kerbitat.simulate.batch import recorded_batch
-from kerbitat.simulate.breakdown import breakdown_of, mean_breakdown
-from kerbitat.simulate.footprint import Footprint, Memory
-from kerbitat.simulate.memory import storage_peak_bytes
-from kerbitat.simulate.parallel import on_several_gpus
+from kerbitat.simulate.from_trace.baseline import baseline_of
+from kerbitat.simulate.memory.footprint import Footprint, Memory
+from kerbitat.simulate.memory.peak import storage_peak_bytes
 from kerbitat.simulate.priced import PricedStep
-from kerbitat.simulate.results import Breakdown, StretchTime
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.sources import price_step
-from kerbitat.simulate.step_times import StepTimes, times_of, weighted_sum
-from kerbitat.simulate.what_if import Change, with_cuda_graph
+from kerbitat.simulate.what_if.batch import recorded_batch
+from kerbitat.simulate.what_if.change import Change, with_cuda_graph
+from kerbitat.simulate.what_if.parallel import on_several_gpus
 
 _TRAINING: tuple[StretchKind, ...] = ("step", "warm_up", "short_batch")  # These run the same ops as the usual step.
 _REPORTED: tuple[StretchKind, ...] = ("setup", "short_batch", "validation", "after_loop")

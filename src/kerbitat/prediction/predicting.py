@@ -9,14 +9,14 @@ from kerbitat.display import Results
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, current, find
 from kerbitat.notices import texts
+from kerbitat.prediction.breakdown import timeline_of
+from kerbitat.prediction.explain import explain_run, explanation
+from kerbitat.prediction.loading import Loaders, Pace, explain_loading, is_starved
+from kerbitat.prediction.results import Bound, Breakdown, Prediction, Timeline
+from kerbitat.prediction.step_times import DEVICE_BOUNDS, StepTimes
+from kerbitat.prediction.whole_run import WholeRun
 from kerbitat.record import Profile
-from kerbitat.simulate.breakdown import timeline_of
-from kerbitat.simulate.explain import explain_run, explanation
-from kerbitat.simulate.loading import Loaders, Pace, explain_loading, is_starved
-from kerbitat.simulate.results import Bound, Breakdown, Prediction, Timeline
 from kerbitat.simulate.scenario import Scenario, scenario_of
-from kerbitat.simulate.step_times import DEVICE_BOUNDS, StepTimes
-from kerbitat.simulate.whole_run import WholeRun
 
 # Power drawn, as a share of the GPU's limit. These are rules of thumb: nothing here was fitted to a power meter.
 _POWER: dict[Bound, float] = {

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.record import HostCall, Kernel, Profile
 from kerbitat.simulate.constants import Constants
-from kerbitat.simulate.overhead import HostCalls, HostWork, Spans, host_work
-from kerbitat.simulate.schedule import QUEUE_LAUNCHES, TRANSFER, Schedule, Wait
-from kerbitat.simulate.steps import IDLE_US, Step, floats, ints, lane_of
-from kerbitat.simulate.streams import dependencies, stream_members
+from kerbitat.simulate.engine import QUEUE_LAUNCHES, TRANSFER, Schedule, Wait
+from kerbitat.simulate.from_trace.overhead import HostCalls, HostWork, Spans, host_work
+from kerbitat.simulate.from_trace.steps import IDLE_US, Step, floats, ints, lane_of
+from kerbitat.simulate.from_trace.streams import dependencies, stream_members
 
 _SYNCS = ("device_sync", "stream_sync", "event_sync")
 _LOADER_REGION = "enumerate(DataLoader)#"  # PyTorch's own name for it

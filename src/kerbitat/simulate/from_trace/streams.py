@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.record import Profile
-from kerbitat.simulate.schedule import COMPUTE
-from kerbitat.simulate.steps import Step
+from kerbitat.simulate.engine import COMPUTE
+from kerbitat.simulate.from_trace.steps import Step
 
 _WAKE_US = 8.0  # a kernel held back by an event starts within this time of it
 _JITTER_US = 0.5

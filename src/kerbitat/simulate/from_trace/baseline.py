@@ -9,9 +9,9 @@ from kerbitat.errors import UnknownGpuError
 from kerbitat.gpus import Gpu, find
 from kerbitat.record import Profile
 from kerbitat.simulate.constants import fitted
-from kerbitat.simulate.recorded import Replay, replay_of
-from kerbitat.simulate.schedule import Schedule, simulate
-from kerbitat.simulate.steps import select_step
+from kerbitat.simulate.engine import Schedule, simulate
+from kerbitat.simulate.from_trace.replay import Replay, replay_of
+from kerbitat.simulate.from_trace.steps import select_step
 
 _HOST_RATIOS = np.linspace(-2.4, 2.4, 33)  # logs of the host's scale over the GPU's
 _DEVICE_SIGMA = 0.012  # how far kernel times differ between one traced step and a timed loop

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from kerbitat.gpus.spec import Gpu
 from kerbitat.record import DTYPE_BYTES, Profile
-from kerbitat.simulate.allocator import MIB, Allocator, Block
-from kerbitat.simulate.steps import ints
-from kerbitat.simulate.workspaces import blas_workspaces, kept_for_backward, scratch_bytes
+from kerbitat.simulate.from_trace.steps import ints
+from kerbitat.simulate.memory.allocator import MIB, Allocator, Block
+from kerbitat.simulate.memory.workspaces import blas_workspaces, kept_for_backward, scratch_bytes
 
 _PRECISION_BYTES = {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2}
 _USUAL_RESERVE = 0.04

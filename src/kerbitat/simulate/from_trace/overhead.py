@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kerbitat.cost.costs import Floats
 from kerbitat.record import Profile
 from kerbitat.simulate.constants import Overhead
-from kerbitat.simulate.steps import Step, floats, ints
+from kerbitat.simulate.from_trace.steps import Step, floats, ints
 
 NEAR_EVENT_US = 100.0
 _STRETCH_US = 3000.0  # longer than any pause of autograd or an optimizer between two ops

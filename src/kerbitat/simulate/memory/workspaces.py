@@ -4,7 +4,7 @@ from kerbitat.gpus.spec import Gpu
 from kerbitat.ops import Target, arguments_of, spec_of
 from kerbitat.ops.lowering import ODD_ARGUMENTS
 from kerbitat.record import Call, Settings
-from kerbitat.simulate.allocator import MIB
+from kerbitat.simulate.memory.allocator import MIB
 
 ATTENTION = "aten::scaled_dot_product_attention"
 

@@ -10,10 +10,10 @@ from kerbitat.cost import work_of
 from kerbitat.cost.costs import BASES
 from kerbitat.cost.kernel_names import describe_kernel
 from kerbitat.ops import FAMILIES
-from kerbitat.simulate.gradients import PHASES, phases_of
+from kerbitat.prediction.results import Bound, Breakdown, Part, Span, Timeline
+from kerbitat.simulate.engine import COMMUNICATION, TRANSFER, simulate
 from kerbitat.simulate.priced import PricedStep
-from kerbitat.simulate.results import Bound, Breakdown, Part, Span, Timeline
-from kerbitat.simulate.schedule import COMMUNICATION, TRANSFER, simulate
+from kerbitat.simulate.what_if.gradients import PHASES, phases_of
 
 _WEIGHTY = 0.01  # of device time, here or on the source
 _LEAST_GAINING = 8

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from kerbitat.gpus import Gpu
-from kerbitat.simulate.batch import recorded_batch
-from kerbitat.simulate.parallel import FSDP_UNITS
 from kerbitat.simulate.scenario import Scenario
-from kerbitat.simulate.what_if import Change
+from kerbitat.simulate.what_if.batch import recorded_batch
+from kerbitat.simulate.what_if.change import Change
+from kerbitat.simulate.what_if.parallel import FSDP_UNITS
 
 _SHARDED = ("weights", "gradients", "optimizer")
 _GATHERED_UNITS = 4  # under FSDP: two blocks' weights, and one's gradients with their copy

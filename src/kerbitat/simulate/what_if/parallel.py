@@ -8,10 +8,10 @@ import numpy as np
 from kerbitat.cost.collectives import COLLECTIVES, Fabric, collective_us, fabric_of
 from kerbitat.cost.costs import Floats
 from kerbitat.record import Kernel
-from kerbitat.simulate.gradients import OPTIMIZER, Pass, exchanged_passes, phases_of
+from kerbitat.simulate.engine import COMMUNICATION, COMPUTE
 from kerbitat.simulate.priced import PricedStep, uniform_costs, with_items
 from kerbitat.simulate.scenario import Scenario
-from kerbitat.simulate.schedule import COMMUNICATION, COMPUTE
+from kerbitat.simulate.what_if.gradients import OPTIMIZER, Pass, exchanged_passes, phases_of
 
 _BUCKET_BYTES, _FIRST_BUCKET_BYTES = 25 * 2**20, 2**20  # DistributedDataParallel's defaults
 FSDP_UNITS = 24  # a model is taken to be wrapped in this many equal blocks

@@ -1,0 +1,1 @@
+"""From a recorded step to its work graph."""

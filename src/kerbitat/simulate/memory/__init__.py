@@ -1,0 +1,1 @@
+"""A work graph's peak memory on a GPU."""

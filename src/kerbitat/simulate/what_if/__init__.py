@@ -1,0 +1,1 @@
+"""The what-ifs."""
