@@ -21,7 +21,8 @@ from kerbitat.cost.costs import Floats
 from kerbitat.cost.uncertainty import causes
 from kerbitat.gpus import Gpu, find
 from kerbitat.record import Profile
-from kerbitat.simulate.what_if.fusion import price_dry
+from kerbitat.simulate.pricing.calls import cost_of_calls
+from kerbitat.simulate.what_if.passes import graph_as_run
 
 TRACED = ("hopper", "fp32-llm", "timm", "operators")
 DRY = ("dry-hopper", "dry-fp32-llm", "dry-timm")
@@ -92,9 +93,10 @@ def answers(cases: list[Case], chosen: Callable[[Case], bool], model: Path) -> I
     for indices in by_profile.values():
         profile, gpus = cases[indices[0]].profile, [cases[index].gpu for index in indices]
         source = find(profile.gpu) if profile.gpu else None
-        costs = (
-            price_kernels(profile, range(len(profile.kernels)), source, gpus) if source else price_dry(profile, gpus)
-        )
+        if source:
+            costs = price_kernels(profile, range(len(profile.kernels)), source, gpus)
+        else:
+            costs = cost_of_calls(graph_as_run(profile).nodes, gpus, profile.settings)
         predictions = {p.gpu: p for p in kerbitat.predict_all(profile, [gpu.name for gpu in gpus])}
         for row, (index, gpu) in enumerate(zip(indices, gpus, strict=True)):
             p = predictions[gpu.name]

@@ -21,7 +21,7 @@ from fit.families import family_of
 from kerbitat.files import write_atomically
 from kerbitat.ops import lower
 from kerbitat.record import Call, Tensor
-from kerbitat.simulate.what_if.fusion import fuse
+from kerbitat.simulate.what_if.passes import graph_as_run
 
 KEPT = Path(__file__).with_name("measurements") / "timm_ops.json.xz"
 BATCH = 251  # a prime that no other size is a multiple of
@@ -113,7 +113,8 @@ def main(data: Path) -> None:
         with contextlib.suppress(Exception):  # a model that timm has changed since, or that takes no such image
             if workload not in kept:
                 profile = kerbitat.dry_run(lambda workload=workload: _build(workload))
-                kept[workload] = list(Counter(filter(lower, fuse(profile))).items())
+                calls = [node.call for node in graph_as_run(profile).nodes if node.call and lower(node.call)]
+                kept[workload] = list(Counter(calls).items())
     write_atomically(KEPT, lzma.compress(msgspec.json.encode(sorted(kept.items(), key=lambda item: item[0]))))
 
 

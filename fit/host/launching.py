@@ -16,8 +16,9 @@ import kerbitat
 from fit.host.runs import FOLDS, Run, folds, percent, sigma_of
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import find
-from kerbitat.simulate.host import LAUNCH_REFERENCE, units_by_op
-from kerbitat.simulate.what_if.fusion import price_dry
+from kerbitat.simulate.host import LAUNCH_REFERENCE, units_by_node
+from kerbitat.simulate.pricing.calls import cost_of_calls
+from kerbitat.simulate.what_if.passes import graph_as_run
 
 _LAUNCHING = {
     "view": 3.0, "launch": 10.0, "cast": 10.0, "gemm": 25.0, "norm": 20.0, "batch_norm": 35.0, "convolution": 35.0,
@@ -55,9 +56,11 @@ def _builders(truth: Path, runs: list[Run]) -> dict[str, tuple[str, dict[str, An
 def _units(build: str, arguments: dict[str, Any]) -> Counter[str]:
     module, name = build.split(":")
     profile = kerbitat.dry_run(partial(getattr(importlib.import_module(module), name), **arguments))
-    units, which = units_by_op(profile, price_dry(profile, [find(LAUNCH_REFERENCE)]).launches[0])
+    nodes = graph_as_run(profile).nodes
+    costs = cost_of_calls(nodes, [find(LAUNCH_REFERENCE)], profile.settings)
+    units, number_of_node = units_by_node(nodes, costs.launches[0])
     total: Counter[str] = Counter()
-    for index in which.tolist():
+    for index in number_of_node:
         total.update(units[index])
     return total
 

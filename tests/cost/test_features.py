@@ -10,7 +10,7 @@ from kerbitat.cost.model.fitted import model
 from kerbitat.gpus import find
 from kerbitat.ops import Lowered, Target
 from kerbitat.record import Tensor, make_call
-from kerbitat.simulate.what_if.fusion import fuse
+from kerbitat.simulate.what_if.passes import graph_as_run
 from tests.snapshot.cases import ROOT, SOURCES, profile_of
 
 NETWORKS = ("gemm", "convolution", "attention", "rnn", "layout", "pointwise", "rows", "kernel")
@@ -25,7 +25,9 @@ def features():
     recordings = [one for path in (ROOT / "fit" / "measurements").glob("sweep_*") for one in read_recordings(path)]
     samples = [sample for recording in recordings for sample in recording.samples[::3]]
     profiles = list(map(profile_of, SOURCES))
-    calls = {sample.call for sample in samples} | {call for one in profiles for call in (*one.calls, *fuse(one))}
+    calls = {sample.call for sample in samples} | {
+        call for one in profiles for call in (*one.calls, *graph_as_run(one).calls)
+    }
     calls |= {make_call(f"aten::{name}", Tensor((9, 9), "float32")) for name in ONLY_IN_PUBLISHED_TABLES}
     kernels = [kernel for owner in (*samples[::4], *profiles) for kernel in owner.kernels[:300]]
 

@@ -5,7 +5,7 @@ import pytest
 import kerbitat
 from kerbitat.cost import work_of
 from kerbitat.ops import lower
-from kerbitat.simulate.what_if.fusion import fuse
+from kerbitat.simulate.what_if.passes import graph_as_run
 
 torch = pytest.importorskip("torch")
 ROWS, WIDTH = 4096, 512
@@ -18,7 +18,7 @@ def kernels_of(function):
         compiled = torch.compile(function)
         return lambda: compiled(x, weight)
 
-    return [call for call in fuse(kerbitat.dry_run(build)) if lower(call)]
+    return [node.call for node in graph_as_run(kerbitat.dry_run(build)).nodes if lower(node.call)]
 
 
 def test_a_chain_of_elementwise_ops_reads_and_writes_once():

@@ -1,7 +1,10 @@
 import kerbitat
 from kerbitat import gpus
 from kerbitat.notices import texts
-from kerbitat.simulate.memory.peak import peak_memory
+from kerbitat.simulate.lowering import graph_of
+from kerbitat.simulate.memory.peak import StepMemory
+from kerbitat.simulate.scenario import Scenario
+from kerbitat.simulate.what_if.passes import apply_scenario
 
 MIB = 1 << 20
 
@@ -21,8 +24,8 @@ def record(step):
     return checked(kerbitat.dry_run(lambda: step))
 
 
-def memory(profile, gpu="H100"):
-    return peak_memory(profile, gpus.find(gpu))
+def memory(profile, gpu="H100", **what_if):
+    return StepMemory(apply_scenario(graph_of(profile), Scenario(**what_if))).on(gpus.find(gpu))
 
 
 def busy_ms(profile, gpu="H100"):

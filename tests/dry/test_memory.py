@@ -11,11 +11,11 @@ from kerbitat.ops.builtin.attention import backend_on
 from kerbitat.record import Allocation, Call, Op, Profile, Settings, Tensor
 from kerbitat.record.calls import make_call
 from kerbitat.simulate.memory.allocator import Allocator
-from kerbitat.simulate.memory.peak import peak_memory
-from kerbitat.simulate.memory.workspaces import ATTENTION, scratch_bytes
+from kerbitat.simulate.memory.workspaces import needs_of
 from tests.dry.helpers import MIB, memory, mlp, training
 
 GIB = 1 << 30
+ATTENTION = "aten::scaled_dot_product_attention"
 
 
 def holding(*allocations):
@@ -37,9 +37,8 @@ def test_the_peak_counts_what_is_alive_together():
 
 def test_only_what_grows_with_the_batch_is_scaled():
     profile = holding(Allocation(GIB, "weights"), Allocation(2 * GIB, "activations", 0, 1, "float32", batched=True))
-    gpu = gpus.find("H100")
-    assert peak_memory(profile, gpu, batch_scale=3).peak_bytes == 7 * GIB
-    assert peak_memory(profile, gpu, precision="bf16").peak_bytes == 2 * GIB
+    profile.batch = 2
+    assert memory(profile, batch=6).peak_bytes == 7 * GIB
 
 
 def test_fitting_leaves_room_for_the_context_and_for_segments_partly_in_use():
@@ -54,14 +53,12 @@ def test_fitting_leaves_room_for_the_context_and_for_segments_partly_in_use():
 
 
 def test_a_recording_keeps_its_measured_peak():
-    gpu = gpus.find("T4")
-    live = Profile(origin="live", peak_memory_bytes=10 * GIB, resident_bytes=4 * GIB)
-    assert (peak_memory(live, gpu).peak_bytes, peak_memory(live, gpu).fits) == (10 * GIB, True)
-    assert (peak_memory(live, gpu, 2).peak_bytes, peak_memory(live, gpu, 2).fits) == (16 * GIB, False)
-    trace = Profile(origin="kineto", peak_memory_bytes=GIB)
-    assert peak_memory(trace, gpu).peak_bytes == GIB
-    assert peak_memory(trace, gpu, 2) is None
-    assert peak_memory(Profile(origin="kineto"), gpu) is None
+    timed = {"gpu": "T4", "step_ms": 1.0, "batch": 8}
+    live = Profile(origin="live", peak_memory_bytes=10 * GIB, resident_bytes=4 * GIB, **timed)
+    assert (memory(live, "T4").peak_bytes, memory(live, "T4").fits) == (10 * GIB, True)
+    assert (memory(live, "T4", batch=16).peak_bytes, memory(live, "T4", batch=16).fits) == (16 * GIB, False)
+    assert memory(Profile(origin="kineto", peak_memory_bytes=GIB, **timed)).peak_bytes == GIB
+    assert memory(Profile(origin="kineto", **timed)) is None
 
 
 @given(st.lists(st.tuples(st.integers(1, 50 * MIB), st.booleans()), max_size=60))
@@ -113,7 +110,7 @@ def test_unfused_attention_needs_room_for_its_scores():
 def test_a_mean_across_channels_last_stages_as_much_as_was_measured():
     x = Tensor((24, 32, 112, 112), "bfloat16", (401408, 1, 3584, 32))
     call = make_call("aten::mean", x, (2, 3), outputs=(Tensor((24, 32), "bfloat16"),))
-    assert scratch_bytes(call, gpus.find("H200"), Settings()) == pytest.approx(74 * MIB, rel=0.01)
+    assert needs_of(call, Target(gpus.find("H200"), Settings())).scratch_bytes == pytest.approx(74 * MIB, rel=0.01)
 
 
 def test_training_is_split_by_kind():

@@ -3,7 +3,7 @@ import pytest
 from kerbitat import KerbitatError, dry_run, predict
 from kerbitat.gpus import catalogue
 from kerbitat.record import Profile, Tensor, make_call
-from kerbitat.simulate.what_if.batch import recorded_batch
+from kerbitat.simulate.shapes import recorded_batch
 from tests.simulate.building import SOURCE, Trace, dry_with_memory, gpu_bound, host_bound, relu, training
 
 GB = 10**9

@@ -5,6 +5,7 @@
 The variances come from cross-validation.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -112,3 +113,7 @@ def device_sigma(source: Gpu | None, target: Gpu, costs: Costs, row: int) -> flo
     guessed_share = _computing_shares(costs, row)[costs.basis == FALLBACK].sum()
     exposure = 1.0 if source is None else _distance(source, target) / 2
     return float(fitted_variance + (_FALLBACK_SIGMA * guessed_share * exposure) ** 2) ** 0.5
+
+
+def device_sigmas(source: Gpu | None, targets: Sequence[Gpu], costs: Costs) -> Floats:
+    return np.array([device_sigma(source, target, costs, index) for index, target in enumerate(targets)])

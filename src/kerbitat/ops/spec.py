@@ -99,6 +99,7 @@ class OpSpec:
     when_compiled: Callable[["Arguments"], Call] | None = None  # the call that Inductor gives the library instead
     batch_axis: BatchAxis = BatchAxis.BY_SHAPE
     shows_batch: ShowsBatch | None = None
+    takes_sizes: bool = False  # Its result's shape is among its arguments.
     weights: str = ""  # the arguments that hold a layer's weights
 
     @cached_property

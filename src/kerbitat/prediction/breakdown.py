@@ -11,28 +11,30 @@ from kerbitat.cost.costs import BASES
 from kerbitat.cost.kernel_names import describe_kernel
 from kerbitat.ops import FAMILIES
 from kerbitat.prediction.results import Bound, Breakdown, Part, Span, Timeline
+from kerbitat.record import Call
 from kerbitat.simulate.engine import COMMUNICATION, TRANSFER, simulate
-from kerbitat.simulate.priced import PricedStep
-from kerbitat.simulate.what_if.gradients import PHASES, phases_of
+from kerbitat.simulate.graph import Node
+from kerbitat.simulate.pricing.priced import PricedStep
 
 _WEIGHTY = 0.01  # of device time, here or on the source
 _LEAST_GAINING = 8
 
 
-def item_names(priced: PricedStep) -> list[str]:
-    """Each item's op, or its kernel where no op launched it."""
-    ops, calls = priced.profile.ops, priced.profile.calls
-    return [
-        calls[ops[op].call].name if op >= 0 else label if label.startswith("nccl:") else describe_kernel(label).readable
-        for op, label in zip(priced.op.tolist(), priced.label, strict=True)
-    ]
+def name_of(node: Node) -> str:
+    """Its op, or its kernel where no op launched it."""
+    if node.call:
+        return node.call.name
+    if node.kernel:
+        return describe_kernel(node.kernel.name).readable
+    assert node.exchange
+    return f"nccl:{node.exchange.collective}"
 
 
 def breakdown_of(priced: PricedStep, index: int) -> Breakdown:
-    profile, costs, gpu = priced.profile, priced.costs, priced.gpus[index]
-    modules = _pooled([profile.ops[op].module if op >= 0 else "" for op in priced.op.tolist()])
+    nodes, costs, gpu = priced.graph.nodes, priced.costs, priced.gpus[index]
+    modules = _pooled([node.module for node in nodes])
     grouping = _Grouping(priced, index)
-    ops = grouping.parts(item_names(priced))
+    ops = grouping.parts([name_of(node) for node in nodes])
     source_ms = sum(part.source_ms or 0.0 for part in ops)
     weighty = [
         part for part in ops if part.speedup and max(part.share, (part.source_ms or 0.0) / source_ms) >= _WEIGHTY
@@ -43,7 +45,7 @@ def breakdown_of(priced: PricedStep, index: int) -> Breakdown:
         modules=grouping.parts([module or "(outside modules)" for module in modules]) if any(modules) else [],
         ops=ops,
         families=grouping.parts([FAMILIES[family] for family in costs.family.tolist()]),
-        phases=grouping.parts([PHASES[phase] for phase in phases_of(priced).tolist()]) if priced.op.max() >= 0 else [],
+        phases=grouping.parts([node.phase for node in nodes]) if priced.graph.calls else [],
         least_gain=[] if unchanged else sorted(weighty, key=lambda part: part.speedup or 0.0)[:_LEAST_GAINING],
         peak_vector_tflops=gpu.fp32_tflops,
         peak_tensor_tflops=_tensor_peak(priced, index),
@@ -87,14 +89,15 @@ def _pooled(modules: list[str]) -> list[str]:
 
 
 def _tensor_peak(priced: PricedStep, index: int) -> float:
-    profile, costs, gpu = priced.profile, priced.costs, priced.gpus[index]
-    flops: Counter[int] = Counter()
-    for item in np.flatnonzero(costs.tensor_cores[index] & (priced.op >= 0)).tolist():
-        flops[profile.ops[priced.op[item]].call] += costs.flops[item]
+    nodes, costs, gpu = priced.graph.nodes, priced.costs, priced.gpus[index]
+    flops: Counter[Call] = Counter()
+    for item in np.flatnonzero(costs.tensor_cores[index]).tolist():
+        if call := nodes[item].call:
+            flops[call] += costs.flops[item]
     if not flops:
         return 0.0
-    call = profile.calls[flops.most_common(1)[0][0]]
-    precision = work_of(priced.rewrite(call) if priced.rewrite else call).precision
+    [(heaviest, _)] = flops.most_common(1)
+    precision = work_of(heaviest).precision
     peaks = {"fp64": gpu.fp64_tensor_tflops, "fp32": gpu.tf32_tflops, "tf32": gpu.tf32_tflops, "fp8": gpu.fp8_tflops}
     return peaks.get(precision) or gpu.fp16_tflops
 
@@ -165,9 +168,8 @@ def timeline_of(priced: PricedStep, index: int) -> Timeline:
         schedule.stream,
         costs.family,
     )
-    for name, label, *values in zip(
-        item_names(priced), priced.label, *(column.tolist() for column in columns), strict=True
-    ):
+    for node, *values in zip(priced.graph.nodes, *(column.tolist() for column in columns), strict=True):
+        name = name_of(node)
         issue_us, held_us, end_us, time_us, stream, family = values
         if held_us > waited_us:
             spans.append(Span("waiting for the GPU", "Host", worked_us + waited_us, held_us - waited_us, "wait"))
@@ -175,7 +177,7 @@ def timeline_of(priced: PricedStep, index: int) -> Timeline:
             spans.append(Span(name, "Host", worked_us + held_us, issue_us - worked_us, "host"))
         worked_us, waited_us = max(worked_us, issue_us), held_us
         if time_us > 0:
-            shown = describe_kernel(label).readable if label and name != label else name
+            shown = describe_kernel(node.kernel.name).readable if node.kernel else name
             spans.append(Span(shown, f"Stream {stream}", end_us - time_us, time_us, FAMILIES[family]))
     last_us = max(float(outcome.step_us[0]), schedule.host_us + waited_us)
     if schedule.host_us > worked_us:

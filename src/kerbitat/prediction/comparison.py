@@ -9,7 +9,7 @@ from kerbitat.prediction.predicting import checked, predict
 from kerbitat.prediction.results import Comparison, Difference, Part, Prediction
 from kerbitat.record import Profile
 from kerbitat.simulate.from_trace.baseline import source_gpu
-from kerbitat.simulate.what_if.batch import recorded_batch
+from kerbitat.simulate.shapes import recorded_batch
 
 _NOTABLE = 0.01  # of the step
 _OTHER_WORK = 0.1  # arithmetic that differs by more is not the same step

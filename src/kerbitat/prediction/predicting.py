@@ -78,7 +78,7 @@ class _Details:
 def _predictions(run: WholeRun, scenario: Scenario) -> list[Prediction]:
     mean_step, script_us = run.mean_times("step"), run.script_us()
     assert mean_step is not None
-    loaders = Loaders(run.profile, run.usual.change.ratio / scenario.host_speed)
+    loaders = Loaders(run.profile, run.usual.batch_ratio / scenario.host_speed)
     predictions = []
     for index in range(len(run.gpus)):
         times = StepTimes(*(figure[index] for figure in mean_step))
@@ -94,7 +94,8 @@ def _predictions(run: WholeRun, scenario: Scenario) -> list[Prediction]:
 
 def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, scenario: Scenario) -> Prediction:
     """`times` are those of this one GPU."""
-    profile, gpu, priced, change = run.profile, run.gpus[index], run.usual.priced, run.usual.change
+    profile, gpu, priced = run.profile, run.gpus[index], run.usual.priced
+    batch = scenario.batch or scenario.recorded_batch or profile.batch
     gpus = scenario.gpus if scenario.gpus > 1 else profile.world_size
     fed = Pace(*(float(us) / 1e3 for us in (times.step_us, times.low_us, times.high_us)))
     pace, loading = loaders.paced(fed, float(times.return_us) / 1e3)
@@ -103,7 +104,7 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
     memories = run.memories(gpu)
     peak_in, fullest = max(memories, key=lambda pair: pair[1].peak_bytes, default=("step", None))
     notes = [
-        note for piece in run.steps for note in (*piece.priced.warnings, *texts(piece.priced.costs.notices[index]))
+        note for piece in run.steps for note in texts([*piece.priced.graph.notices, *piece.priced.costs.notices[index]])
     ]
     return Prediction(
         gpu=gpu.name,
@@ -118,8 +119,8 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
         source_ms=source_ms,
         speedup=source_ms / pace.step_ms if source_ms else None,
         gpus=gpus,
-        batch=change.new * gpus if change.new else None,
-        tokens=round(profile.tokens * change.ratio) * gpus if profile.tokens else None,
+        batch=batch * gpus if batch else None,
+        tokens=round(profile.tokens * run.usual.batch_ratio) * gpus if profile.tokens else None,
         peak_memory_bytes=fullest.peak_bytes if fullest else None,
         peak_in=peak_in,
         memory_bytes_by_kind=fullest.bytes_by_kind if fullest else {},
@@ -158,4 +159,4 @@ def _explanation(run: WholeRun, prediction: Prediction, times: StepTimes, scenar
     if prediction.bound != "data":
         launches, idle_ms = round(float(times.launches)), float(times.idle_us) / 1e3
         lines += explanation(prediction, launches, idle_ms, _host_weight(times), scenario.cuda_graphs)
-    return [*lines, *explain_run(prediction, run.profile.watched, len(run.steps)), *run.usual.priced.explanation]
+    return [*lines, *explain_run(prediction, run.profile.watched, len(run.steps)), *run.usual.graph.explanation]

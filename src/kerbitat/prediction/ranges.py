@@ -6,7 +6,7 @@ import numpy as np
 
 from kerbitat.cost.costs import Floats
 from kerbitat.simulate.engine import simulate
-from kerbitat.simulate.priced import PricedStep
+from kerbitat.simulate.pricing.priced import PricedStep
 
 _Z = 1.645
 _DIRECTIONS = np.linspace(0, np.pi / 2, 9)[:, None]

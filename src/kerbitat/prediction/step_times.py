@@ -9,7 +9,7 @@ from kerbitat.cost.costs import BASES, Floats
 from kerbitat.prediction.ranges import time_step
 from kerbitat.prediction.results import Bound
 from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER, covered_us
-from kerbitat.simulate.priced import PricedStep
+from kerbitat.simulate.pricing.priced import PricedStep
 
 DEVICE_BOUNDS: tuple[Bound, ...] = ("compute", "memory", "transfer", "communication")
 

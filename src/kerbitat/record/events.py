@@ -28,8 +28,9 @@ class Op(Struct, array_like=True, gc=False):
     line: str = ""  # the user's file and line, where a dry run has something to report about the op
     replayed: bool = False  # dry run: replayed from a CUDA graph, so the host does not launch it
     compiled: bool = False  # dry run: under torch.compile
-    reads: tuple[int, ...] = ()  # if compiled: a number for the storage of each of the call's tensors, or -1
+    reads: tuple[int, ...] = ()  # dry run: a number for the storage of each of the call's tensors, or -1
     writes: tuple[int, ...] = ()  # and of each of its outputs
+    gradient_of: int = -1  # dry run: for a backward op, the storage that its forward op wrote
 
 
 class Kernel(Struct, array_like=True, gc=False):
@@ -89,6 +90,7 @@ class Allocation(Struct, array_like=True, gc=False):
     last_op: int = -1  # -1: it outlives the step
     dtype: str = ""
     batched: bool = False  # it grows with the batch
+    storage: int = -1  # its number in `Op.reads` and `Op.writes`
 
 
 class Device(Struct, kw_only=True, omit_defaults=True):

@@ -1,7 +1,12 @@
-"""The order of a step's launches and waits, and when each ends, given how long each takes.
+"""When each of a step's launches ends, given their order, their waits and how long each takes.
 
-Every time in a step is a maximum of sums. Along a run of launches on one stream that makes two running maxima, one
-for the host and one for the stream, which numpy works out for all GPUs at once.
+For item i, which the host launches after `issue[i]` of its own work and which holds its stream for `occupied[i]`:
+
+    launched[i] = issue[i] + held[i]
+    end[i]      = max(launched[i], end of the item before on its stream, ends of the items it waits for) + occupied[i]
+
+`held` is how long the host has waited so far, for a result or for room in the launch queue. Along a run of items on
+one stream, both `held` and `end` are running maxima, which numpy works out for many cases at once.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,8 +18,9 @@ import numpy as np
 
 from kerbitat.cost.costs import Floats, Ints
 
-COMPUTE, TRANSFER, COMMUNICATION = range(3)
-QUEUE_LAUNCHES = 1024  # the driver holds the host back once this many launches are pending
+COMPUTE, TRANSFER, COMMUNICATION = range(3)  # the lanes: what a piece of work keeps busy
+QUEUE_LAUNCHES = 1024  # measured: the driver holds the host back once this many launches are pending
+SHORTEST_STEP_US = 1e-3
 
 
 class Wait(NamedTuple):
@@ -34,7 +40,7 @@ class Schedule:
     host_us: float  # and until the step returns
     gap_us: Floats  # idle time before each kernel of the item, even when it is next in the queue
     stream: Ints
-    lane: Ints  # COMPUTE, TRANSFER or COMMUNICATION
+    lane: Ints
     slots: Floats  # places that the item takes in the launch queue
     after: dict[int, list[int]] = field(default_factory=dict)  # the items on other streams that an item waits for
     waits: list[Wait] = field(default_factory=list)
@@ -52,26 +58,22 @@ class Schedule:
         waits = [wait._replace(at_us=wait.at_us * factor) for wait in self.waits]
         return replace(self, issue_us=self.issue_us * factor, host_us=self.host_us * factor, waits=waits)
 
-    def with_host_added(self, extra_us: Floats) -> "Schedule":
-        """With more host work before each item. A negative amount takes away at most the work that was there."""
-        added = np.append(0.0, np.cumsum(np.maximum(extra_us, -np.diff(self.issue_us, prepend=0.0))))
-        waits = [wait._replace(at_us=wait.at_us + added[wait.before]) for wait in self.waits]
-        return replace(self, issue_us=self.issue_us + added[1:], host_us=self.host_us + added[-1], waits=waits)
-
     @cached_property
     def makes_room(self) -> Ints:
         """For each item, the one that must end before the queue has room for it, or -1."""
         taken = np.cumsum(self.slots)
-        return np.searchsorted(taken, taken - self.slots - QUEUE_LAUNCHES + 1, side="right") - 1
+        taken_before = taken - self.slots
+        return np.searchsorted(taken, taken_before - QUEUE_LAUNCHES + 1, side="right") - 1
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
         """Ranges of items within which nothing is waited for but the item before and items of earlier runs."""
-        cuts = {0, len(self), *self.after, *(wait.before for wait in self.waits)}
-        cuts.update((np.flatnonzero(np.diff(self.stream)) + 1).tolist())
+        stream_changes = np.flatnonzero(np.diff(self.stream)) + 1
+        cuts = {0, len(self), *stream_changes.tolist(), *self.after, *(wait.before for wait in self.waits)}
         cut = 0
         while cut < len(self):
-            cut = max(cut + 1, int(np.searchsorted(self.makes_room, cut)))
+            first_held_by_this_run = int(np.searchsorted(self.makes_room, cut))
+            cut = max(cut + 1, first_held_by_this_run)
             cuts.add(cut)
         return list(pairwise(sorted(cuts)))
 
@@ -87,65 +89,93 @@ class Outcome(NamedTuple):
 
 def simulate(schedule: Schedule, occupied_us: Floats, host_scale: Floats, keep_host: bool = False) -> Outcome:
     """`occupied_us` [N, C] is each item's time with its gaps, and `host_scale` [C] a factor on all host work."""
-    idle = np.zeros_like(host_scale)
-    first = _play(schedule, occupied_us, host_scale, idle, keep_host)
+    no_backlog = np.zeros_like(host_scale)
+    first = _Playback(schedule, occupied_us, host_scale, no_backlog, keep_host).play()
     if not schedule.pipelined:
         return first
     # In a loop that never waits for the end of a step, each step finds the GPU still busy with the one before.
-    backlog = first.step_us - first.return_us
-    second = _play(schedule, occupied_us, host_scale, backlog, False)
-    return first._replace(step_us=np.maximum(second.return_us, second.step_us - backlog))
+    backlog_us = first.step_us - first.return_us
+    second = _Playback(schedule, occupied_us, host_scale, backlog_us, keep_host=False).play()
+    return first._replace(step_us=np.maximum(second.return_us, second.step_us - backlog_us))
 
 
-def _play(schedule: Schedule, occupied_us: Floats, host_scale: Floats, backlog: Floats, keep_host: bool) -> Outcome:
-    end = np.empty(occupied_us.shape)
-    held_log = np.empty(occupied_us.shape) if keep_host else None
-    held = np.zeros_like(host_scale)
-    free: dict[int, Floats] = {}
-    waits, stream, makes_room = schedule.waits, schedule.stream.tolist(), schedule.makes_room
-    issue_us = schedule.issue_us[:, None]
-    next_wait = 0
+class _Playback:
+    """One step, from a GPU that is busy for `backlog_us` yet."""
 
-    def wait_before(item: int, held: Floats, closing: bool = False) -> Floats:
-        nonlocal next_wait
-        while next_wait < len(waits) and waits[next_wait].before <= item and (closing or not waits[next_wait].closing):
-            wait = waits[next_wait]
-            next_wait += 1
-            for awaited in wait.items:
-                held = np.maximum(held, end[awaited] - wait.at_us * host_scale)
-        return held
+    def __init__(
+        self, schedule: Schedule, occupied_us: Floats, host_scale: Floats, backlog_us: Floats, keep_host: bool
+    ) -> None:
+        self._schedule = schedule
+        self._occupied_us = occupied_us
+        self._host_scale = host_scale
+        self._backlog_us = backlog_us
+        self._end_us = np.empty(occupied_us.shape)
+        self._held_us = np.zeros_like(host_scale)
+        self._held_us_by_item = np.empty(occupied_us.shape) if keep_host else None
+        self._free_us: dict[int, Floats] = {}  # by stream: when its last item so far ends
+        self._waits_to_come = schedule.waits[::-1]  # the next one last
 
-    for low, high in schedule.runs:
-        held = wait_before(low, held)
-        launched = issue_us[low:high] * host_scale
-        if makes_room[low] < 0:
-            held_here = held[None]
+    def play(self) -> Outcome:
+        schedule = self._schedule
+        streams = schedule.stream.tolist()
+        for first, end in schedule.runs:
+            self._wait_before(first)
+            launched_us = self._launch(first, end)
+            self._run(first, end, streams[first], launched_us)
+        self._wait_before(len(schedule))
+
+        work_until_return_us = self._waits_to_come[-1].at_us if self._waits_to_come else schedule.host_us
+        return_us = work_until_return_us * self._host_scale + self._held_us
+        while self._waits_to_come:
+            self._wait(self._waits_to_come.pop())
+        host_done_us = schedule.host_us * self._host_scale + self._held_us
+        step_us = np.max([host_done_us, *self._free_us.values()], axis=0)
+        return Outcome(step_us, return_us, self._end_us, self._held_us_by_item)
+
+    def _wait_before(self, item: int) -> None:
+        waits = self._waits_to_come
+        while waits and waits[-1].before <= item and not waits[-1].closing:
+            self._wait(waits.pop())
+
+    def _wait(self, wait: Wait) -> None:
+        for item in wait.items:
+            self._held_us = np.maximum(self._held_us, self._end_us[item] - wait.at_us * self._host_scale)
+
+    def _launch(self, first: int, end: int) -> Floats:
+        """When the host launches each of these items."""
+        issue_us = self._schedule.issue_us[first:end, None] * self._host_scale
+        makes_room = self._schedule.makes_room
+        if makes_room[first] < 0:
+            held_us = self._held_us[None]
         else:
-            held_here = np.maximum(end[makes_room[low:high]] - launched, held)
-            np.maximum.accumulate(held_here, axis=0, out=held_here)
-            held = held_here[-1]
-        launched += held_here
-        if held_log is not None:
-            held_log[low:high] = held_here
-        ready = free.get(stream[low], backlog)
-        for awaited in schedule.after.get(low, ()):
-            ready = np.maximum(ready, end[awaited])
-        if high - low == 1:
-            end[low] = np.maximum(launched[0], ready) + occupied_us[low]
+            room_at_us = self._end_us[makes_room[first:end]]
+            held_us = np.maximum.accumulate(np.maximum(room_at_us - issue_us, self._held_us), axis=0)
+            self._held_us = held_us[-1]
+        if self._held_us_by_item is not None:
+            self._held_us_by_item[first:end] = held_us
+        return issue_us + held_us
+
+    def _run(self, first: int, end: int, stream: int, launched_us: Floats) -> None:
+        ready_us = self._free_us.get(stream, self._backlog_us)
+        for awaited in self._schedule.after.get(first, ()):
+            ready_us = np.maximum(ready_us, self._end_us[awaited])
+        occupied_us = self._occupied_us[first:end]
+        if end - first == 1:
+            self._end_us[first] = np.maximum(launched_us[0], ready_us) + occupied_us[0]
         else:
-            total = np.cumsum(occupied_us[low:high], axis=0)
-            idled = np.maximum(launched - total + occupied_us[low:high], ready)
-            end[low:high] = total + np.maximum.accumulate(idled, axis=0)
-        free[stream[low]] = end[high - 1]
-    held = wait_before(len(schedule), held)
-    returned = (waits[next_wait].at_us if next_wait < len(waits) else schedule.host_us) * host_scale + held
-    done = schedule.host_us * host_scale + wait_before(len(schedule), held, closing=True)
-    return Outcome(np.max([done, *free.values()], axis=0), returned, end, held_log)
+            # An item ends after all the run's work up to it, and all the time for which the stream has stood idle.
+            work_us = np.cumsum(occupied_us, axis=0)
+            work_before_us = work_us - occupied_us
+            idle_us = np.maximum.accumulate(np.maximum(launched_us - work_before_us, ready_us), axis=0)
+            self._end_us[first:end] = work_us + idle_us
+        self._free_us[stream] = self._end_us[end - 1]
 
 
 def covered_us(start_us: Floats, end_us: Floats) -> Floats:
     """The length of the union of the intervals in each column."""
     if not len(start_us):
         return np.zeros(start_us.shape[1:])
-    starts, ends = np.sort(start_us, axis=0, kind="stable"), np.sort(end_us, axis=0, kind="stable")
-    return ends[-1] - starts[0] - np.maximum(starts[1:] - ends[:-1], 0).sum(axis=0)
+    starts = np.sort(start_us, axis=0, kind="stable")
+    ends = np.sort(end_us, axis=0, kind="stable")
+    uncovered_us = np.maximum(starts[1:] - ends[:-1], 0).sum(axis=0)
+    return ends[-1] - starts[0] - uncovered_us

@@ -1,89 +1,61 @@
-"""The schedule of a dry run, whose host time follows from the kinds of its ops."""
+"""The host's time for ops that were not timed. It follows from their kinds."""
+
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
-from kerbitat.cost.costs import Costs, Floats, Ints
-from kerbitat.ops import FAMILIES
-from kerbitat.record import Call, Profile
+from kerbitat.cost.costs import Floats
+from kerbitat.ops import spec_of
+from kerbitat.record import Call
 from kerbitat.simulate.constants import fitted
-from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER, Schedule, Wait
-from kerbitat.simulate.from_trace.steps import ints
+from kerbitat.simulate.graph import Node
 
 LAUNCH_REFERENCE = "H100 SXM"  # the GPU with which the host's costs were measured
-GRAPH_LAUNCH_US = 8.0
-GRAPH_GAP_US = 0.3
-_READS_A_VALUE = frozenset(
-    f"aten::{name}"
-    for name in ("_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2")
-)
-_KINDS = (
-    ("convolution", "convolution"), ("attention", "attention"), ("_rnn", "rnn"), ("lstm", "rnn"), ("gru", "rnn"),
-    ("batch_norm", "batch_norm"), ("_norm", "norm"), ("_to_copy", "cast"), ("mm", "gemm"),
-)  # fmt: skip
+GRAPH_LAUNCH_US = 8.0  # chosen: the host's time to launch a CUDA graph
+GRAPH_GAP_US = 0.3  # chosen: between two of its kernels
+
+Mode = Literal["plain", "tracked", "backward", "compiled"]  # tracked: a forward op that autograd records
+Units = dict[str, float]  # amounts of the things whose times are in `Constants.op_host_us`
 
 
-def host_units(call: Call, mode: str, launches: float) -> dict[str, float]:
-    """What an op asks of the host, in units whose times are fitted. Each includes the Python or autograd around it.
-
-    `mode` is "backward", "tracked" for a forward op that autograd records, "compiled", or "".
-    """
-    name = call.name.removeprefix("aten::")
+def host_units(call: Call, mode: Mode, launches: float) -> Units:
+    """What an op asks of the host. Each unit includes the Python or autograd around it."""
+    kind = spec_of(call.name).host
     if mode == "compiled":
         return {"compiled_launch": launches}
-    if name.startswith(("_foreach_", "_fused_", "_amp_foreach")):
+    if kind == "list":
         return {"list": 1.0, "listed_tensor": float(sum(map(len, call.tensors)))}
-    kinds = (kind for part, kind in _KINDS if part in name and (part != "mm" or name.endswith(part)))
-    kind = next(kinds, "launch") if launches else "view"
-    if kind == "rnn":
+    if kind == "rnn" and launches:
         return {"rnn_launch": launches}
-    return {f"{kind}_backward": 1.0} if mode == "backward" else {kind: 1.0, "tracked": float(mode == "tracked")}
+    unit = kind if launches else "view"
+    if mode == "backward":
+        return {f"{unit}_backward": 1.0}
+    return {unit: 1.0, "tracked": float(mode == "tracked")}
 
 
-def units_by_op(profile: Profile, launches: Floats) -> tuple[list[dict[str, float]], Ints]:
-    """The distinct sets of units, and each op's index among them."""
-    trains = any(op.phase == "backward" for op in profile.ops)
-    modes = {"forward": "tracked" if trains else "", "backward": "backward", "optimizer": ""}
-    keys: dict[tuple[int, str, float], int] = {}
-    which = [
-        keys.setdefault((op.call, "compiled" if op.compiled else modes[op.phase], count), len(keys))
-        for op, count in zip(profile.ops, launches.tolist(), strict=True)
-    ]
-    return [host_units(profile.calls[call], mode, count) for call, mode, count in keys], np.array(which)
+def units_by_node(nodes: Sequence[Node], launches: Floats) -> tuple[list[Units], list[int]]:
+    """The distinct sets of units, and each node's index among them."""
+    trains = any(node.phase == "backward" for node in nodes)
+    modes: dict[str, Mode] = {"forward": "tracked" if trains else "plain", "backward": "backward", "optimizer": "plain"}
+    numbers: dict[tuple[Call | None, Mode, float], int] = {}
+    number_of_node = []
+    for node, count in zip(nodes, launches.tolist(), strict=True):
+        mode = "compiled" if node.compiled else modes[node.phase]
+        number_of_node.append(numbers.setdefault((node.call, mode, count), len(numbers)))
+    units = [host_units(call, mode, count) if call else {} for call, mode, count in numbers]
+    return units, number_of_node
 
 
-def dry_schedule(profile: Profile, costs: Costs) -> Schedule:
-    """One item for each op. The first GPU of `costs` says which ops launch, so that every target has the same host."""
-    constants, ops, launches = fitted(), profile.ops, costs.launches[0]
-    units, which = units_by_op(profile, launches)
-    host_us = np.array([sum(constants.op_host_us[unit] * n for unit, n in one.items()) for one in units])[which]
-    replayed = ints(ops, "replayed") > 0
-    host_us[replayed] = 0.0
-    host_us[replayed & ~np.append(False, replayed[:-1])] = GRAPH_LAUNCH_US
-    done_us = np.cumsum(host_us)
-    # An op of many kernels keeps the GPU busy while the host is still launching the rest.
-    head_start_us = np.minimum(host_us, costs.time_us[0]) * (1 - 1 / np.maximum(launches, 1))
-    lane = np.full(len(ops), COMPUTE)
-    lane[costs.family == FAMILIES.index("transfer")] = TRANSFER
-    lane[costs.family == FAMILIES.index("communication")] = COMMUNICATION
-    return Schedule(
-        issue_us=done_us - head_start_us,
-        host_us=float(done_us[-1]),
-        gap_us=np.where(replayed, GRAPH_GAP_US, constants.gap_us),
-        stream=np.zeros(len(ops), np.int64),
-        lane=lane,
-        slots=launches * ~replayed,
-        waits=_waits(profile, lane == TRANSFER, done_us),
-    )
+def modelled_host_us(nodes: Sequence[Node], launches: Floats) -> Floats:
+    """For each node. A CUDA graph is launched once, with its first node."""
+    us_of_unit = fitted().op_host_us
+    distinct_units, number_of_node = units_by_node(nodes, launches)
+    distinct_us = [sum(us_of_unit[unit] * amount for unit, amount in units.items()) for units in distinct_units]
+    host_us = np.array(distinct_us, float)[number_of_node]
 
-
-def _waits(profile: Profile, transfers: np.ndarray, done_us: Floats) -> list[Wait]:
-    calls = ints(profile.ops, "call")
-    reads = np.array([_reads_a_value(call) for call in profile.calls])
-    blocking = np.array([call.value(2) is not True for call in profile.calls])  # copy_'s non_blocking
-    waiting = np.flatnonzero(reads[calls] | (transfers & blocking[calls])).tolist()
-    return [Wait(item + 1, float(done_us[item]), [item]) for item in waiting]
-
-
-def _reads_a_value(call: Call) -> bool:
-    tensor = call.tensor(0)
-    return call.name in _READS_A_VALUE and tensor is not None and not tensor.on_host
+    in_graph = np.array([node.in_cuda_graph for node in nodes])
+    follows_graph_node = np.append(False, in_graph[:-1])
+    host_us[in_graph] = 0.0
+    host_us[in_graph & ~follows_graph_node] = GRAPH_LAUNCH_US
+    return host_us

@@ -115,23 +115,27 @@ define(
 define("repeat", lowering=_as_broadcast_copy, fusion=_POINTWISE)
 define("constant_pad_nd", arguments="input", lowering=_as_copy_into_zeros, fusion=_POINTWISE)
 define(
-    "slice_backward select_backward diagonal_backward as_strided_backward",
+    "slice_backward select_backward diagonal_backward",
     arguments="input",
     lowering=_as_copy_into_zeros,
     fusion=_POINTWISE,
     is_backward=True,
+    takes_sizes=True,
 )
 define("cat", arguments="pieces dim", family="copy", parts=_concatenate, fusion=Fusion.CONCATENATION)
 define("stack", arguments="pieces", lowering=_as_concatenation, fusion=_POINTWISE)
 
-define(
-    "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor",
-    variant="aten::fill_",
-    lowering=_as_writing,
-    fusion=_POINTWISE,
-)
-define("randn randn_like", variant="aten::normal_", lowering=_as_writing, fusion=_POINTWISE)
-define("rand rand_like randint randint_like", variant="aten::uniform_", lowering=_as_writing, fusion=_POINTWISE)
+
+def _creators(names: str, written_by: str, takes_sizes: bool) -> None:
+    define(names, variant=written_by, lowering=_as_writing, fusion=_POINTWISE, takes_sizes=takes_sizes)
+
+
+_creators("zeros ones full new_zeros new_ones new_full", "aten::fill_", takes_sizes=True)
+_creators("zeros_like ones_like full_like scalar_tensor", "aten::fill_", takes_sizes=False)
+_creators("randn", "aten::normal_", takes_sizes=True)
+_creators("randn_like", "aten::normal_", takes_sizes=False)
+_creators("rand randint", "aten::uniform_", takes_sizes=True)
+_creators("rand_like randint_like", "aten::uniform_", takes_sizes=False)
 
 define("_local_scalar_dense", arguments="input", lowering=_as_copy_to_host, waits_for_gpu=True)
 define("item is_nonzero equal", waits_for_gpu=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import HostCall, Kernel, Op, Profile
 from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER
 
@@ -17,6 +18,19 @@ IDLE_US = 10.0  # a kernel that starts this long after the one before it was not
 _OVERTAKEN_US = 1000.0  # between launches that still compete for the GPU as one batch of work
 _SHORTEST_US = 0.01  # old traces round short kernels to nothing
 _START = attrgetter("start_us")
+
+_SEVERAL_DEVICES = NoticeKind(
+    "several_devices",
+    Weight.MINOR,
+    "The recording holds devices {devices}. This is the step of the busiest, device {device}; choose another with "
+    "--device.",
+)
+_STEPS_DIFFER = NoticeKind(
+    "recorded_steps_differ",
+    Weight.MAJOR,
+    "The recorded steps differ: their mean is {ratio:.2f} times the typical one that is predicted. If the long ones "
+    "recur, as with gradient accumulation, use --step all for their sum.",
+)
 
 
 def floats(events: Sequence[Any], name: str) -> Floats:
@@ -50,18 +64,18 @@ class Step:
     ops: list[Op]
     one_of_many: bool
     description: str
-    warnings: list[str]
+    notices: list[Notice]
 
 
 def select_step(profile: Profile, step: int | str | None = None, device: int | None = None) -> Step:
-    warnings: list[str] = []
-    indices = _on_device(profile, device, warnings)
+    notices: list[Notice] = []
+    indices = _on_device(profile, device, notices)
     kernels = [profile.kernels[i] for i in indices.tolist()]
     start, duration, launch = floats(kernels, "start_us"), floats(kernels, "duration_us"), ints(kernels, "launch")
     duration = np.maximum(duration, _SHORTEST_US)
     launched = _launch_times(profile, start, duration, launch, ints(kernels, "stream"))
     if profile.steps and step != "all":
-        number, description = _choose(profile, step, launched, duration, warnings)
+        number, description = _choose(profile, step, launched, duration, notices)
         mark = profile.steps[number]
         begin, end = mark.start_us, mark.start_us + mark.duration_us
         chosen = np.flatnonzero((launched >= begin) & (launched < end))
@@ -90,21 +104,18 @@ def select_step(profile: Profile, step: int | str | None = None, device: int | N
         ops=profile.ops[bisect_left(profile.ops, begin, key=_START) : bisect_left(profile.ops, end, key=_START)],
         one_of_many=len(chosen) < len(kernels) and len(profile.steps) > 1,
         description=description,
-        warnings=warnings,
+        notices=notices,
     )
 
 
-def _on_device(profile: Profile, device: int | None, warnings: list[str]) -> Ints:
+def _on_device(profile: Profile, device: int | None, notices: list[Notice]) -> Ints:
     devices = ints(profile.kernels, "device")
     present, which = np.unique(devices, return_inverse=True)
     listed = ", ".join(map(str, present.tolist()))
     if device is None:
         device = int(present[np.bincount(which, floats(profile.kernels, "duration_us")).argmax()])
         if len(present) > 1:
-            warnings.append(
-                f"The recording holds devices {listed}. This is the step of the busiest, device {device}; "
-                "choose another with --device."
-            )
+            notices.append(_SEVERAL_DEVICES(devices=listed, device=device))
     elif device not in present:
         raise InputError(f"Device {device} did no work in this recording. Choose one of {listed}.")
     return np.flatnonzero(devices == device)
@@ -152,7 +163,7 @@ def _extent(profile: Profile, launched: Floats) -> tuple[float, float]:
 
 
 def _choose(
-    profile: Profile, step: int | str | None, launched: Floats, duration: Floats, warnings: list[str]
+    profile: Profile, step: int | str | None, launched: Floats, duration: Floats, notices: list[Notice]
 ) -> tuple[int, str]:
     count = len(profile.steps)
     if isinstance(step, int):
@@ -170,8 +181,5 @@ def _choose(
     whole = np.flatnonzero(launches >= 0.9 * np.median(launches[launches > 0]))
     number = int(whole[np.argsort(times[whole], kind="stable")[(len(whole) - 1) // 2]])
     if len(whole) > 1 and times[whole].mean() > 1.15 * times[number]:
-        warnings.append(
-            f"The recorded steps differ: their mean is {times[whole].mean() / times[number]:.2f} times the typical one "
-            "that is predicted. If the long ones recur, as with gradient accumulation, use --step all for their sum."
-        )
+        notices.append(_STEPS_DIFFER(ratio=float(times[whole].mean() / times[number])))
     return number, f"This is step {number}, the median in length of the {count} recorded; choose another with --step."

@@ -1,95 +1,70 @@
-"""How large a step's gradients are, and when in its backward pass each is ready."""
+"""The backward passes whose gradients several GPUs would exchange."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cost.costs import Floats, Ints
 from kerbitat.errors import InputError
-from kerbitat.record import Profile
-from kerbitat.simulate.priced import PricedStep
+from kerbitat.record.events import Phase
+from kerbitat.simulate.graph import Gradient, WorkGraph
 
-PHASES = ("forward", "backward", "optimizer")
-BACKWARD, OPTIMIZER = 1, 2
-_EVEN_PIECES = 64
+_EVEN_PIECES = 64  # chosen: gradients of which only the sum is known are taken to come in so many
+_LEAST_SHARE = 0.01  # chosen: of all gradients. With less, a pass has only added to gradients that were there.
 
 
-class Pass(NamedTuple):
-    """A backward pass whose gradients are exchanged. Numbers are those of items."""
+class BackwardPass(NamedTuple):
+    """Numbers are positions of nodes, in the gradients too."""
 
     forward: int  # where its forward pass starts
     first: int
     last: int
-    ready: Ints  # for each gradient, the item after which it is complete; ascending
-    nbytes: Floats
+    gradients: list[Gradient]  # in the order in which they are ready
+
+    @property
+    def nbytes(self) -> float:
+        return sum(gradient.nbytes for gradient in self.gradients)
 
 
-def phases_of(priced: PricedStep) -> Ints:
-    """Each item's index in PHASES. One that no op launched belongs with the item before."""
-    ops = priced.profile.ops
-    own = np.array([PHASES.index(ops[index].phase) if index >= 0 else 0 for index in priced.op.tolist()])
-    return own[np.maximum.accumulate(np.where(priced.op >= 0, np.arange(len(own)), 0))]
-
-
-def exchanged_passes(priced: PricedStep) -> list[Pass]:
+def exchanged_passes(graph: WorkGraph) -> list[BackwardPass]:
     """The last backward pass before each optimizer step: those before it only accumulate, as under `no_sync`."""
-    phase = phases_of(priced)
-    edges = np.diff((phase == BACKWARD).astype(int), prepend=0, append=0)
-    firsts, ends = np.flatnonzero(edges > 0).tolist(), np.flatnonzero(edges < 0).tolist()
-    ops, nbytes = _gradients(priced.profile)
-    # The op that stores a gradient launches nothing, so the gradient is ready with the last item before it.
-    ready = np.searchsorted(np.maximum.accumulate(priced.op), ops, side="right") - 1
-    inside = (ops >= priced.op[priced.op >= 0].min(initial=len(priced.profile.ops))) & (ops <= _last_op(priced))
-    passes = []
-    for first, end, following, previous in zip(firsts, ends, [*firsts[1:], len(phase)], [0, *ends], strict=False):
-        if following < len(phase) and not (phase[end:following] == OPTIMIZER).any():
-            continue
-        forward = previous + int(np.argmax(phase[previous : first + 1] != OPTIMIZER))
-        mine = inside & (ready >= first) & (ready < end)
-        if mine.any() and (priced.profile.origin != "dry" or nbytes[mine].sum() > 0.5 * nbytes.sum() / len(firsts)):
-            passes.append(Pass(forward, first, end - 1, ready[mine], nbytes[mine]))
-        elif not passes and following == len(phase):
-            total = nbytes.sum() if priced.profile.origin == "dry" else _optimized_bytes(priced)
-            spread = np.linspace(first, end - 1, _EVEN_PIECES + 1)[1:].astype(int)
-            passes.append(Pass(forward, first, end - 1, spread, np.full(_EVEN_PIECES, total / _EVEN_PIECES)))
-    if firsts and not sum(one.nbytes.sum() for one in passes):
+    gradients = sorted(Gradient(graph.position_of[one.ready], one.nbytes) for one in graph.gradients)
+    total_bytes = sum(gradient.nbytes for gradient in gradients)
+    candidates = _last_passes([node.phase for node in graph.nodes])
+    if not candidates:
+        return []
+    if not total_bytes:
         raise InputError(
             "The recording does not show the size of the gradients, which several GPUs would exchange. Record it with "
             "`kerbitat profile` or record_shapes=True, or use a dry run."
         )
-    return passes
+    passes = [
+        one._replace(gradients=[gradient for gradient in gradients if one.first <= gradient.ready <= one.last])
+        for one in candidates
+    ]
+    passes = [one for one in passes if one.nbytes > _LEAST_SHARE * total_bytes]
+    return passes or [_with_even_gradients(candidates[-1], total_bytes)]
 
 
-def _last_op(priced: PricedStep) -> int:
-    """The end of the step's last backward pass, which may lie some ops after its last launch."""
-    ops, index = priced.profile.ops, int(priced.op.max())
-    while index + 1 < len(ops) and ops[index + 1].phase == "backward":
-        index += 1
-    return index
+def _last_passes(phases: list[Phase]) -> list[BackwardPass]:
+    passes = []
+    pending = None  # the latest, while no optimizer step has followed it
+    forward = None
+    first = 0
+    for phase, run in groupby(phases):
+        end = first + len(list(run))
+        if phase == "forward" and forward is None:
+            forward = first
+        elif phase == "backward":
+            pending = BackwardPass(first if forward is None else forward, first, end - 1, [])
+            forward = None
+        elif phase == "optimizer" and pending:
+            passes.append(pending)
+            pending, forward = None, None
+        first = end
+    return [*passes, pending] if pending else passes
 
 
-def _gradients(profile: Profile) -> tuple[Ints, Floats]:
-    """The op at which each gradient appears, and its size."""
-    if profile.origin == "dry":
-        found = sorted(
-            (one.first_op, one.nbytes)
-            for one in profile.allocations
-            if one.category == "gradients" and (one.last_op < 0 or one.first_op >= 0)
-        )
-    else:
-        stored = {
-            i: call.tensor(0) for i, call in enumerate(profile.calls) if call.name == "torch::autograd::AccumulateGrad"
-        }
-        found = [(index, tensor.nbytes) for index, op in enumerate(profile.ops) if (tensor := stored.get(op.call))]
-    return np.array([op for op, _ in found], np.int64), np.array([nbytes for _, nbytes in found], float)
-
-
-def _optimized_bytes(priced: PricedStep) -> float:
-    """A compiled backward pass may hide its gradients, but the optimizer still goes over each parameter."""
-    profile = priced.profile
-    totals: dict[str, float] = {}
-    for index in set(priced.op[priced.op >= 0].tolist()):
-        call = profile.calls[profile.ops[index].call]
-        if profile.ops[index].phase == "optimizer" and call.tensors:
-            totals[call.name] = totals.get(call.name, 0.0) + sum(tensor.nbytes for tensor in call.tensors[0])
-    return float(np.median(list(totals.values()))) if totals else 0.0
+def _with_even_gradients(one: BackwardPass, total_bytes: float) -> BackwardPass:
+    positions = np.linspace(one.first, one.last, _EVEN_PIECES + 1)[1:].astype(int)
+    return one._replace(gradients=[Gradient(position, total_bytes / _EVEN_PIECES) for position in positions.tolist()])

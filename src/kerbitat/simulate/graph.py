@@ -1,0 +1,146 @@
+"""The work graph: a step as what it asks of the host, the GPU and the links, before any GPU is chosen.
+
+A trace and a dry run both become one. Each what-if turns a graph into another, and the step's time and its memory are
+both read from the last of them.
+
+Nodes stand in the order in which the host launches them. Whatever refers to a node does so by its `id`, so that a pass
+can put new nodes anywhere. No pass takes one out: it leaves a node that launches nothing.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from math import hypot
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from kerbitat.notices import Notice
+from kerbitat.record import Allocation, Call, Kernel, Settings
+from kerbitat.record.events import Phase
+from kerbitat.simulate.engine import COMPUTE
+from kerbitat.simulate.from_trace.baseline import Baseline
+
+NO_NODE = -1
+
+
+class HostWait(NamedTuple):
+    """Once it has launched a node, the host stops until some nodes have ended, as for `.item()`."""
+
+    nodes: tuple[int, ...]
+    delay_us: float = 0.0  # its own work between that launch and the wait
+    is_closing: bool = False  # It comes after the step has returned, and only serves to time it.
+
+
+class Exchange(NamedTuple):
+    """A collective."""
+
+    collective: str
+    nbytes: float
+    gpus: int
+
+
+class Node(Struct, frozen=True, kw_only=True, gc=False):
+    """One op of a dry run, one kernel of a trace, or what a pass has added."""
+
+    id: int
+    call: Call | None = None  # the op, with the arguments that it has in this graph
+    phase: Phase = "forward"
+    module: str = ""
+    line: str = ""  # the user's, where there may be something to report
+
+    # What it costs: a kernel's measured time carried to the target, or else the price of its exchange or its call.
+    kernel: Kernel | None = None
+    recorded_op: int = -1  # The kernels of one op share this index into `Profile.ops`.
+    exchange: Exchange | None = None
+    growth: float = 1.0  # of a kernel's work, which counts where its call does not tell
+    share: float = 1.0  # the part of the work that is left to this GPU; with none, it is not launched
+    copied_bytes: float = 0.0  # read and written beside it, to fill or empty a collective's buffer
+
+    # When it runs
+    stream: int = 0
+    lane: int = COMPUTE
+    after: tuple[int, ...] = ()  # the nodes on other streams that it waits for
+    waits: tuple[HostWait, ...] = ()
+    host_us: float | None = None  # the host's own work since the node before; None: it follows from the kind of op
+    gap_us: float  # for which the stream idles before each of its kernels, even when that is next in the queue
+    in_cuda_graph: bool = False
+    compiled: bool = False
+
+    # Its data, if a dry run has followed it: as in `Op`
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    gradient_of: int = -1
+
+
+class Gradient(NamedTuple):
+    ready: int  # the node after which it is complete, or NO_NODE if that is not known
+    nbytes: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkGraph:
+    nodes: list[Node]
+    settings: Settings
+    baseline: Baseline | None = None  # of a trace, whose kernels are the nodes with the ids from 0 on
+    batch: int | None = None
+    is_batch_read: bool = False  # from the shapes, rather than stated
+    weight_shapes: frozenset[tuple[int, ...]] = frozenset()
+
+    host_scale: float = 1.0  # on all of the host's own work
+    tail_us: float = 0.0  # its work after the last launch
+    idle_us: float = 0.0  # the part of its work that launches nothing: loading data, ops on the CPU
+    is_pipelined: bool = False  # The next step starts while the GPU still works on this one.
+
+    allocations: Sequence[Allocation] = ()  # Their `first_op` and `last_op` are ids of nodes.
+    is_peak_measured: bool = False  # The allocations are then only shares of that peak, and all live at once.
+    gradients: Sequence[Gradient] = ()
+    communicates: bool = False
+
+    # What the passes have done, and how much doubt that adds: log-scale errors
+    explanation: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
+    device_sigma: float = 0.0
+    host_sigma: float = 0.0
+
+    @cached_property
+    def position_of(self) -> dict[int, int]:
+        """By id. NO_NODE stands for itself."""
+        return {NO_NODE: NO_NODE} | {node.id: position for position, node in enumerate(self.nodes)}
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """Each distinct one once."""
+        return list(dict.fromkeys(node.call for node in self.nodes if node.call))
+
+    @cached_property
+    def follows_data(self) -> bool:
+        """Whether it is known which storages each op reads and writes."""
+        return any(allocation.storage >= 0 for allocation in self.allocations)
+
+    def new_ids(self) -> Iterator[int]:
+        return count(len(self.nodes))
+
+    def with_nodes_added(self, behind: Mapping[int, Sequence[Node]]) -> "WorkGraph":
+        """`behind` holds the new nodes by the id of the node that they follow. NO_NODE puts them first."""
+        nodes = list(behind.get(NO_NODE, ()))
+        for node in self.nodes:
+            nodes.append(node)
+            nodes.extend(behind.get(node.id, ()))
+        return replace(self, nodes=nodes)
+
+    def explained(self, sentence: str) -> "WorkGraph":
+        return replace(self, explanation=(*self.explanation, sentence))
+
+    def warned(self, notice: Notice) -> "WorkGraph":
+        return replace(self, notices=(*self.notices, notice))
+
+    def doubted(self, device_sigma: float = 0.0, host_sigma: float = 0.0) -> "WorkGraph":
+        return replace(
+            self, device_sigma=hypot(self.device_sigma, device_sigma), host_sigma=hypot(self.host_sigma, host_sigma)
+        )
+
+
+def resized(allocation: Allocation, factor: float) -> Allocation:
+    return allocation if factor == 1 else structs.replace(allocation, nbytes=round(allocation.nbytes * factor))

@@ -1,0 +1,53 @@
+"""The cost of collectives on the target's links."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kerbitat.cost.collectives import Fabric, collective_us, fabric_of
+from kerbitat.cost.costs import MODELLED, Costs, Floats, costs_of_times
+from kerbitat.simulate.engine import COMPUTE
+from kerbitat.simulate.from_trace.baseline import Baseline, source_gpu
+from kerbitat.simulate.from_trace.lowering import recorded_exchanges
+from kerbitat.simulate.graph import Exchange, Node
+
+_SHORTEST_US = 1.0
+
+
+def cost_of_exchanges(nodes: list[Node], fabrics: list[Fabric]) -> Costs:
+    exchanges = [node.exchange for node in nodes if node.exchange]
+    time_us = np.array([_transfer_us(exchanges, fabric) for fabric in fabrics])
+    return costs_of_times(time_us, "communication", MODELLED)
+
+
+def _transfer_us(exchanges: Sequence[Exchange], fabric: Fabric) -> Floats:
+    collectives, sizes, gpus = map(np.array, zip(*exchanges, strict=True))
+    time_us = np.zeros(len(exchanges))
+    for collective in set(collectives.tolist()):
+        chosen = collectives == collective
+        time_us[chosen] = collective_us(collective, sizes[chosen], gpus[chosen], fabric)
+    return np.maximum(time_us, _SHORTEST_US)
+
+
+def with_recorded_exchanges_repriced(
+    costs: Costs, nodes: list[Node], recorded_us: Floats, baseline: Baseline, fabrics: list[Fabric]
+) -> Costs:
+    """What a recorded collective took beyond its transfer was a wait for other ranks, which scales like compute."""
+    positions = [position for position, node in enumerate(nodes) if node.exchange]
+    exchanges = [node.exchange for node in nodes if node.exchange]
+    has_size = [bool(node.kernel and node.kernel.nbytes) for node in nodes if node.exchange]
+
+    source_fabric = fabric_of(source_gpu(baseline.profile))
+    source_transfer_us = _transfer_us(list(recorded_exchanges(baseline).values()), source_fabric)
+    whole_us = recorded_us[positions]
+    moving_us = np.where(has_size, np.minimum(whole_us, source_transfer_us), whole_us)
+    waiting_us = whole_us - moving_us
+
+    computes = np.array([node.lane == COMPUTE for node in nodes])
+    time_us = costs.time_us.copy()
+    for index, fabric in enumerate(fabrics):
+        link_slowdown = _transfer_us(exchanges, fabric) / source_transfer_us
+        compute_slowdown = time_us[index, computes].sum() / recorded_us[computes].sum() if computes.any() else 1.0
+        time_us[index, positions] = moving_us * link_slowdown + waiting_us * compute_slowdown
+    return replace(costs, time_us=time_us)

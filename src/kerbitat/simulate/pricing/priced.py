@@ -1,0 +1,36 @@
+"""A step that is ready to be played."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerbitat.cost.costs import Costs, Floats
+from kerbitat.gpus import Gpu
+from kerbitat.simulate.engine import Schedule
+from kerbitat.simulate.graph import WorkGraph
+
+
+@dataclass(frozen=True, kw_only=True)
+class PricedStep:
+    """The schedule and the costs have one item for each of the graph's nodes."""
+
+    graph: WorkGraph
+    gpus: list[Gpu]
+    schedule: Schedule
+    costs: Costs
+    device_sigma: Floats  # [G] log-scale errors of device time
+    host_sigma: Floats  # and of host time
+    source: Gpu | None = None
+    source_us: float | None = None  # the step on that GPU
+    recorded_us: Floats | None = None  # and each item's time there
+    correction: float = 1.0  # on the simulated step
+
+    @property
+    def idle_us(self) -> float:
+        """The part of the host's time that launches nothing."""
+        return self.graph.idle_us * self.graph.host_scale
+
+    def occupied_us(self, chosen_gpus: slice = slice(None)) -> Floats:
+        """[N, G] each item's time, with the gaps before its kernels."""
+        gaps_us = self.costs.launches[chosen_gpus] * self.schedule.gap_us
+        return np.ascontiguousarray((self.costs.time_us[chosen_gpus] + gaps_us).T)

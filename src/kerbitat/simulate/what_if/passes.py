@@ -1,0 +1,29 @@
+"""The passes, in the order in which they run."""
+
+from collections.abc import Callable
+
+from kerbitat.record import Profile
+from kerbitat.simulate.graph import WorkGraph
+from kerbitat.simulate.lowering import graph_of
+from kerbitat.simulate.scenario import Scenario
+from kerbitat.simulate.what_if.batch import at_batch
+from kerbitat.simulate.what_if.fusion import fused
+from kerbitat.simulate.what_if.host import as_cuda_graph, at_host_speed
+from kerbitat.simulate.what_if.parallel import on_several_gpus
+from kerbitat.simulate.what_if.precision import in_precision
+
+Pass = Callable[[WorkGraph, Scenario], WorkGraph]
+
+# Autocast's casts grow with the batch and are fused. A collective is launched with the node before it.
+PASSES: tuple[Pass, ...] = (in_precision, at_batch, fused, as_cuda_graph, at_host_speed, on_several_gpus)
+
+
+def graph_as_run(profile: Profile) -> WorkGraph:
+    """With no what-if: only what the profile itself asks for, such as fusion."""
+    return apply_scenario(graph_of(profile), Scenario())
+
+
+def apply_scenario(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
+    for run_pass in PASSES:
+        graph = run_pass(graph, scenario)
+    return graph
