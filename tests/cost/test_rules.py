@@ -145,3 +145,12 @@ def test_stacked_scalars_weight_norm_and_empty_tensors_have_rules():
     ]
     calls.append(make_call("aten::zeros", (0,), outputs=(half(0),)))
     assert {BASES[basis] for basis in price_calls(calls, [find("A100")]).basis} == {"modelled"}
+
+
+def test_grad_scalers_update_is_one_short_kernel():
+    scale, growth_tracker, found_inf = Tensor((), "float32"), Tensor((), "int32"), Tensor((), "float32")
+    update = make_call("aten::_amp_update_scale_", scale, growth_tracker, found_inf, 2.0, 0.5, 2000)
+    costs = price_calls([update], [find("A100")])
+    assert (BASES[costs.basis[0]], FAMILIES[costs.family[0]]) == ("modelled", "elementwise")
+    assert costs.launches.sum() == 1
+    assert 0 < costs.time_us[0, 0] < 5

@@ -178,6 +178,8 @@ _functions("_prelu_kernel _prelu_kernel_backward", "plain", autocast=Autocast.LO
 _functions("masked_fill", "plain", arguments="input mask value", lowering=on_a_copy)
 _functions("mse_loss smooth_l1_loss huber_loss", "plain", arguments=_BINARY, lowering=_then_mean, autocast=_FLOAT32)
 _functions("mse_loss_backward smooth_l1_loss_backward huber_loss_backward", "plain", autocast=_FLOAT32)
+# GradScaler's update of its scale, which one thread makes.
+_functions("_amp_update_scale", "plain", kernel="add", fusion=Fusion.LIBRARY)
 
 _functions("eq ne lt le gt ge", "comparison", arguments=_BINARY)
 _functions("isnan isinf isneginf isposinf signbit logical_and logical_or logical_not logical_xor", "comparison")
