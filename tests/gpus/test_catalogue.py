@@ -2,6 +2,7 @@ import csv
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from kerbitat.errors import UnknownGpuError
 from kerbitat.gpus import Gpu, find, identify, shipped
@@ -28,6 +29,7 @@ def test_each_entry_is_sourced_consistent_and_found_by_its_names(gpu):
     assert bool(gpu.fp16_tflops) == (gpu.compute_capability >= (7, 0))
     assert bool(gpu.tf32_tflops) == bool(gpu.bf16_tflops) == (gpu.compute_capability >= (8, 0))
     assert bool(gpu.fp8_tflops) == (gpu.compute_capability >= (8, 9))
+    assert bool(gpu.int8_tops) == (gpu.compute_capability >= (7, 5))
     # Tensor peaks may be rated at a lower clock. One quoted with sparsity would not be twice the TF32 peak.
     assert not gpu.fp16_tflops or any(0.85 < gpu.fp16_tflops * per_cycle / 2**n < 1.02 for n in range(9, 14))
     assert not gpu.tf32_tflops or gpu.fp16_tflops == pytest.approx(2 * gpu.tf32_tflops, rel=0.02)
@@ -129,3 +131,22 @@ def test_the_command_refuses_an_unknown_name(cli, command):
     result = cli("gpus", command, "H1000")
     assert (result.code, result.out) == (2, "")
     assert "Near matches" in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "published_tops"),
+    [
+        ("T4", 130), ("RTX 2080 Ti", 215.2), ("TITAN RTX", 261), ("A100", 624), ("RTX 3090", 284), ("L40", 362),
+        ("RTX 4090", 660.6), ("H100 SXM", 1979), ("H20", 296), ("B200", 4500), ("RTX 5090", 838),
+    ],
+)  # fmt: skip
+def test_the_int8_peak_is_the_published_dense_one(name, published_tops):
+    assert find(name).int8_tops == pytest.approx(published_tops, rel=0.01)
+
+
+def test_blackwell_ultra_has_little_int8():
+    assert find("B300").int8_tops == pytest.approx(150, rel=0.1)
+
+
+def test_a_turing_board_without_tensor_cores_has_no_int8_peak():
+    assert replace(find("RTX 2070"), fp16_tflops=0.0).int8_tops == 0

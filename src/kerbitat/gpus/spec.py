@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from kerbitat.gpus.architecture import architecture
 from kerbitat.precision import Precision
 
 # Gaming boards boost past their rated clock, and server boards with GDDR spend some of its bandwidth on ECC.
@@ -67,6 +68,17 @@ class Gpu(Struct, frozen=True, kw_only=True, cache_hash=True):
     @property
     def fp64_peak_tflops(self) -> float:
         return max(self.fp64_tflops, self.fp64_tensor_tflops)
+
+    @property
+    def int8_tops(self) -> float:
+        """The dense int8 peak of its tensor cores, from its architecture's rate."""
+        if not self.fp16_tflops:  # The GTX 16 series is Turing without tensor cores.
+            return 0.0
+        sm = architecture(self.compute_capability)
+        if self.board == "gaming":  # GeForce halves fp16 with fp32 accumulation, but not int8.
+            return sm.int8_ops_per_cycle * self.sms * self.boost_mhz / 1e6
+        # Where tensor cores are capped (H20, L40) or rated at a lower clock (H100), that holds for int8 too.
+        return self.fp16_tflops * sm.int8_ops_per_cycle / sm.half_flops_per_cycle
 
     def peak_tflops(self, precision: Precision) -> float:
         """Zero if the GPU lacks that precision."""
