@@ -10,6 +10,7 @@ from kerbitat.cost import work_of
 from kerbitat.cost.costs import BASES
 from kerbitat.cost.kernel_names import describe_kernel
 from kerbitat.ops import FAMILIES
+from kerbitat.precision import FP32, PRECISIONS, TF32
 from kerbitat.simulate.gradients import PHASES, phases_of
 from kerbitat.simulate.priced import PricedStep
 from kerbitat.simulate.results import Bound, Breakdown, Part, Span, Timeline
@@ -94,9 +95,8 @@ def _tensor_peak(priced: PricedStep, index: int) -> float:
     if not flops:
         return 0.0
     call = profile.calls[flops.most_common(1)[0][0]]
-    precision = work_of(priced.rewrite(call) if priced.rewrite else call).precision
-    peaks = {"fp64": gpu.fp64_tensor_tflops, "fp32": gpu.tf32_tflops, "tf32": gpu.tf32_tflops, "fp8": gpu.fp8_tflops}
-    return peaks.get(precision) or gpu.fp16_tflops
+    precision = PRECISIONS[work_of(priced.rewrite(call) if priced.rewrite else call).precision]
+    return gpu.peak_tflops(TF32 if precision is FP32 else precision) or gpu.fp16_tflops
 
 
 class _Grouping:
