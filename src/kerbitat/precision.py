@@ -8,7 +8,7 @@ class Precision:
     name: str  # as users write it
     dtype: str  # of its operands, as a `Tensor` has it
     torch_dtype: str = ""  # PyTorch's name for that type, if it is another
-    peak_field: str  # the field of a `Gpu` that holds its rate; zero there means that the GPU lacks it
+    peak_field: str  # the attribute of a `Gpu` that holds its rate; zero there means that the GPU lacks it
     fallback: "Precision | None" = None  # what a GPU that lacks it runs instead
     on_tensor_cores: bool = True
     energy_per_flop: float = 1.0  # beside fp32 on the vector units, or 16 bits on tensor cores; chosen by the width
@@ -54,7 +54,7 @@ FP64 = _add(Precision(
 
 HALF_DTYPES = (FP16.dtype, BF16.dtype)
 _BY_DTYPE = {precision.dtype: precision for precision in reversed(PRECISIONS.values())}
-_BY_DTYPE |= {"complex128": FP64, "int8": _BY_DTYPE.get("int8", FP8)}
+_BY_DTYPE |= {"complex128": FP64}
 
 
 def precision_of(dtype: str, allows_tf32: bool = False) -> Precision:

@@ -55,6 +55,11 @@ def _precision(traits: KernelTraits, source: Gpu, target: Target) -> Precision:
     return target.precision(named.dtype, allows_tf32)
 
 
+def _precision_tag(precision: Precision) -> str:
+    """A precision that borrows another's feature is known to the network by that one's name."""
+    return f"runs in {PRECISIONS.get(precision.feature, precision).name}"
+
+
 def _word_tags(traits: KernelTraits) -> list[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", traits.readable).lower()
     words = re.findall(r"[a-z]{3,}", spaced)[: _TRITON_WORDS if traits.library == "Triton" else _WORDS]
@@ -89,7 +94,7 @@ def part_by_name(kernel: Kernel, duration_us: float, source: Gpu, target: Target
         "tile": prod(traits.tile or _USUAL_TILE),
     }
     features = features_of(
-        [family, traits.library, traits.precision, f"runs in {ran_in.name}", *_word_tags(traits)],
+        [family, traits.library, traits.precision, _precision_tag(ran_in), *_word_tags(traits)],
         sizes,
         layout=traits.layout_conversion,
         unknown_launch=not prod(kernel.grid),

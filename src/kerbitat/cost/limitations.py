@@ -58,7 +58,7 @@ def precisions_of(calls: Iterable[Call], kernels: Iterable[Kernel] = ()) -> set[
     """The names of those that a step's matmuls ask for."""
     operands = (call.tensor(0) for call in calls if family_of(call) in LIBRARY_FAMILIES)
     traits = (describe_kernel(kernel.name) for kernel in kernels)
-    from_dtypes = {precision_of(operand.dtype).name for operand in operands if operand and operand.dtype != "int8"}
+    from_dtypes = {precision_of(operand.dtype).name for operand in operands if operand}
     return from_dtypes | {one.precision for one in traits if one.tensor_cores}
 
 
