@@ -47,6 +47,10 @@ FP8 = _add(Precision(
     name="fp8", dtype="float8", torch_dtype="float8_e4m3fn", peak_field="fp8_tflops", fallback=FP16,
     energy_per_flop=0.5, calibration_term="fp8", feature="fp8",
 ))  # fmt: skip
+INT8 = _add(Precision(
+    name="int8", dtype="int8", peak_field="int8_tops", fallback=FP16, energy_per_flop=0.5, calibration_term="fp8",
+    feature="fp8",
+))  # fmt: skip
 FP64 = _add(Precision(
     name="fp64", dtype="float64", peak_field="fp64_peak_tflops", on_tensor_cores=False, calibration_term="vector",
     feature="fp64",

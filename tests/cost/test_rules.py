@@ -86,6 +86,18 @@ def test_a_missing_precision_is_named_and_costs_time(dtype, gpu, words):
     assert costs.time_us[0, 0] > 0.9 * 2 * 8192**3 / fallback_tflops / 1e6
 
 
+def test_an_int8_matmul_runs_at_the_int8_peak_where_there_is_one():
+    rows = Tensor((8192, 8192), "int8")
+    matmul = make_call("aten::_int_mm", rows, Tensor(rows.shape, "int8", (1, 8192)))
+    costs = price_calls([matmul], [find("A100"), find("V100")])
+    a100_tops, v100_tops = 2 * 8192**3 / costs.time_us[:, 0] / 1e6
+    assert work_of(matmul).precision == "int8"
+    assert find("A100").fp16_tflops < a100_tops < 624
+    assert not costs.notices[0]
+    assert v100_tops < find("V100").fp16_tflops
+    assert "no int8 tensor cores: that work is priced in fp16" in " ".join(texts(costs.notices[1]))
+
+
 def test_tf32_helps_only_from_ampere_on():
     square = Tensor((8192, 8192), "float32")
     product = make_call("aten::mm", square, square)
