@@ -43,6 +43,7 @@ def time_us(call, gpu, **settings):
     [
         (make_call("aten::mm", half(64, 32), half(32, 16)), 2 * 64 * 32 * 16),
         (make_call("aten::bmm", half(5, 64, 32), half(5, 32, 16)), 2 * 5 * 64 * 32 * 16),
+        (make_call("aten::_foreach_mm", [half(64, 32), half(8, 32)], [half(32, 16)] * 2), 2 * (64 + 8) * 32 * 16),
         (convolution(half(8, 16, 32, 32), half(24, 16, 3, 3), padding=1), 2 * 8 * 32 * 32 * 24 * 16 * 9),
         (convolution(half(8, 16, 32, 32), half(24, 4, 3, 3), 2, 1, groups=4), 2 * 8 * 16 * 16 * 24 * 4 * 9),
         (convolution(half(8, 16, 32, 32), half(16, 1, 3, 3), dilation=2, groups=16), 2 * 8 * 28 * 28 * 16 * 9),

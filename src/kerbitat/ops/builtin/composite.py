@@ -20,7 +20,10 @@ define(
     autocast=Autocast.LOWER,
 )
 
-define("layer_norm rms_norm", shows_batch=ShowsBatch.TOKENS, **_NORM)
+define("layer_norm", shows_batch=ShowsBatch.TOKENS, **_NORM)
+define(
+    "rms_norm", arguments="input _ weight", weights="weight", autocast=Autocast.FLOAT32, shows_batch=ShowsBatch.TOKENS
+)
 define("group_norm", **_NORM)
 define("batch_norm instance_norm", arguments="input weight bias mean variance", weights="weight bias mean variance")
 define("softmax log_softmax", arguments="input", autocast=Autocast.FLOAT32_RESULT, shows_batch=ShowsBatch.TOKENS)

@@ -34,7 +34,8 @@ def _select(op: Arguments, target: Target) -> list[Part]:
 
 
 def _sized_by_result(op: Arguments, target: Target) -> list[Part]:
-    return _moved("gather", op.output().numel, op.output(), op.tensors("index"))
+    indices = op.tensors("index") if op.has("index") else ()
+    return _moved("gather", op.output().numel, op.output(), indices)
 
 
 def _embedding(op: Arguments, target: Target) -> list[Part]:
@@ -85,15 +86,15 @@ define(
 
 _BY_RESULT = _INDEXING | {"arguments": "input index", "parts": _sized_by_result}
 define("index _unsafe_index", fusion=Fusion.WINDOW, **_BY_RESULT)
-define(
-    "take repeat_interleave bucketize isin col2im histc bincount randperm masked_scatter unfold_backward",
-    fusion=Fusion.POINTWISE,
-    **_BY_RESULT,
-)
+define("take repeat_interleave bucketize isin bincount masked_scatter", fusion=Fusion.POINTWISE, **_BY_RESULT)
 define("grid_sampler_2d", fusion=Fusion.POINTWISE, autocast=Autocast.WIDEST, **_BY_RESULT)
-define("im2col", fusion=Fusion.POINTWISE, shows_batch=ShowsBatch.PATCHES, **_BY_RESULT)
 define("searchsorted", **_BY_RESULT)
-define("nonzero masked_select", waits_for_gpu=True, **_BY_RESULT)
+define("masked_select", waits_for_gpu=True, **_BY_RESULT)
+
+_WITHOUT_INDEX = _INDEXING | {"parts": _sized_by_result}
+define("col2im histc randperm unfold_backward", fusion=Fusion.POINTWISE, **_WITHOUT_INDEX)
+define("im2col", arguments="input", fusion=Fusion.POINTWISE, shows_batch=ShowsBatch.PATCHES, **_WITHOUT_INDEX)
+define("nonzero", waits_for_gpu=True, **_WITHOUT_INDEX)
 
 _SCATTER = _INDEXING | {"arguments": "input _ index source", "lowering": on_a_copy}
 _ELEMENTS = _SCATTER | {"variant": "scatter", "parts": _one_for_each_index, "fusion": Fusion.POINTWISE}

@@ -6,7 +6,7 @@ from kerbitat.ops.builtin.steps import copy, repacked
 from kerbitat.ops.layouts import stored_bytes, strides
 from kerbitat.ops.parts import FULL_ALIGNMENT, MatmulSize, Part, Target, alignment, features_of, fill, tiled_part
 from kerbitat.ops.registry import define
-from kerbitat.ops.spec import Arguments, Autocast, BatchAxis, ShowsBatch
+from kerbitat.ops.spec import Arguments, Autocast, BatchAxis, NoShapesError, ShowsBatch
 from kerbitat.precision import Precision
 from kerbitat.record import Call, Tensor
 
@@ -77,6 +77,14 @@ def _grouped_matmul(op: Arguments, target: Target) -> list[Part]:
     return [matmul_part(Tensor((groups, m, k), a.dtype), Tensor((groups, k, n), b.dtype), precision)]
 
 
+def _matmul_for_each_pair(op: Arguments, target: Target) -> list[Part]:
+    """Of two lists of matrices. That PyTorch may run several pairs in one kernel is ignored."""
+    pairs = list(zip(op.tensors("input"), op.tensors("other"), strict=True))
+    if not pairs:
+        raise NoShapesError
+    return [matmul_part(a, b, target.cublas_precision(a.dtype)) for a, b in pairs if a.numel and b.numel]
+
+
 def _fits_blas(matrix: Tensor) -> bool:
     """cuBLAS takes rows or columns that lie side by side and do not overlap."""
     if len(matrix.shape) < 2 or 1 in matrix.shape[-2:]:
@@ -116,6 +124,7 @@ define(
 define("baddbmm", lowering=_lower_with_bias, autocast=Autocast.LOWER, host="gemm", **_WITH_BIAS)
 define("addbmm", autocast=Autocast.LOWER, host="gemm", **_WITH_BIAS)
 define("addmv", autocast=Autocast.LOWER, **_WITH_BIAS)
+define("_foreach_mm", host="gemm", **_PLAIN | {"parts": _matmul_for_each_pair})
 define(
     "_grouped_mm",
     arguments="input other offsets",
