@@ -93,6 +93,17 @@ def test_autocast_follows_cudas_lists():
     record(step)
 
 
+def test_autocast_takes_each_overloads_policy_from_the_registry():
+    from kerbitat.capture.dry.autocast import Policy, policies
+
+    aten, found = torch.ops.aten, policies()
+    assert found[aten.conv_transpose2d.input] is Policy.LOWER
+    assert found[aten.pow.Tensor_Scalar] is found[aten.pow.Scalar] is Policy.FLOAT32
+    assert found[aten.sum.dim_IntList] is Policy.FLOAT32_RESULT
+    assert found[aten.index_put.default] is Policy.WIDEST
+    assert not found.keys() & {aten.mm.out, aten.addmm_.default, aten._softmax.default, aten._cudnn_rnn.default}
+
+
 @pytest.mark.parametrize(("mode", "casts"), [("no_grad", 1), ("inference_mode", 2)])
 def test_autocast_keeps_a_weights_cast_except_in_inference_mode(mode, casts):
     def build():

@@ -1,8 +1,8 @@
-"""CUDA's autocast, for meta tensors. The lists of ops are those of PyTorch's documentation of `torch.amp`."""
+"""CUDA's autocast, for meta tensors. Each op's entry in the registry says how it is cast."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -11,27 +11,36 @@ from kerbitat.capture.dry import private
 from kerbitat.capture.dry.operators import map_tensors, schema_of, tensors_in
 from kerbitat.capture.dry.storages import Block, Ledger, Place
 from kerbitat.capture.patches import Patches
+from kerbitat.ops.registry import SPECS
+from kerbitat.ops.spec import Autocast as Policy
 
-_LOWER = """
-    _convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
-    conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm
-    bmm chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
-"""
-_FLOAT32 = """
-    acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar pow.Tensor_Tensor
-    pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim nuclear_norm
-    nuclear_norm.dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss
-    kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss
-    triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d
-    upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim
-"""
-_FLOAT32_RESULT = """
-    prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
-    linalg_matrix_norm.str_ord sum sum.dim_IntList
-"""
-_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
+# PyTorch's own kernel for this op rebuilds the flat buffer of weights, which casting each argument would not do.
+_WITH_A_KERNEL_OF_ITS_OWN = {"aten::_cudnn_rnn"}
+
+
+@cache
+def policies() -> dict[private.Operator, Policy]:
+    """The overloads that autocast intercepts. Other entries have a policy as they run inside one of these."""
+    found = {}
+    for name, spec in SPECS.items():
+        if spec.autocast is None or name in _WITH_A_KERNEL_OF_ITS_OWN:
+            continue
+        for op in _overloads(name):
+            if private.has_kernel(op, "AutocastCUDA") and _can_follow(op, spec.autocast):
+                found[op] = spec.autocast
+    return found
+
+
+def _overloads(name: str) -> list[private.Operator]:
+    """There are none if this release lacks the op."""
+    namespace, _, short_name = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), short_name, None)
+    return [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
+
+
+def _can_follow(op: private.Operator, policy: Policy) -> bool:
+    """A float32 result is asked for through the argument `dtype`."""
+    return policy is not Policy.FLOAT32_RESULT or "dtype" in dict(schema_of(op).arguments)
 
 
 @dataclass(eq=False)
@@ -60,18 +69,21 @@ class Autocast:
         return len(held.intersection(weights)) if held else 0
 
     def install(self, patches: Patches, library: Any) -> None:
-        policies = {_LOWER: self._lower, _FLOAT32: self._float32, _FLOAT32_RESULT: self._result, _WIDEST: self._widest}
-        for names, policy in policies.items():
-            for op in map(private.operator, names.split()):
-                if op is not None and private.has_kernel(op, "AutocastCUDA"):
-                    library.impl(op, partial(self._kernel, policy, op), "AutocastCUDA")
+        casts = {
+            Policy.LOWER: self._lower,
+            Policy.FLOAT32: self._float32,
+            Policy.FLOAT32_RESULT: self._result,
+            Policy.WIDEST: self._widest,
+        }
+        for op, policy in policies().items():
+            library.impl(op, partial(self._kernel, casts[policy], op), "AutocastCUDA")
         patches.wrap(torch, "clear_autocast_cache", self._clear)
 
     def _clear(self, original: Callable[[], None]) -> None:
         for cast in self.cached.values():
             cast.is_cleared = True
-        for cache in (self._casts, self.cached, self._pretended):
-            cache.clear()
+        for held in (self._casts, self.cached, self._pretended):
+            held.clear()
         original()
 
     def _kernel(self, policy: Any, op: private.Operator, *args: Any, **kwargs: Any) -> Any:
