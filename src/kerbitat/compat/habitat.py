@@ -15,6 +15,7 @@ from kerbitat.cost import price_kernels
 from kerbitat.errors import CaptureError, UnknownGpuError
 from kerbitat.gpus import Gpu, find
 from kerbitat.notices import texts
+from kerbitat.ops import family_of
 from kerbitat.record import Profile
 from kerbitat.simulate.constants import fitted
 
@@ -108,7 +109,7 @@ class OperationTracker:
 def _has_tuned(profile: Profile) -> bool:
     """A convolution waits for an event only while cuDNN times its candidates."""
     waiting = (profile.ops[call.op] for call in profile.host_calls if call.kind == "event_sync" and call.op >= 0)
-    return any("convolution" in profile.calls[op.call].name for op in waiting)
+    return any(family_of(profile.calls[op.call]) == "convolution" for op in waiting)
 
 
 def _trace(profiles: list[Profile], gpu: Gpu) -> Trace:
