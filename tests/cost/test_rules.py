@@ -43,6 +43,7 @@ def time_us(call, gpu, **settings):
     [
         (make_call("aten::mm", half(64, 32), half(32, 16)), 2 * 64 * 32 * 16),
         (make_call("aten::bmm", half(5, 64, 32), half(5, 32, 16)), 2 * 5 * 64 * 32 * 16),
+        (make_call("aten::_foreach_mm", [half(64, 32), half(8, 32)], [half(32, 16)] * 2), 2 * (64 + 8) * 32 * 16),
         (convolution(half(8, 16, 32, 32), half(24, 16, 3, 3), padding=1), 2 * 8 * 32 * 32 * 24 * 16 * 9),
         (convolution(half(8, 16, 32, 32), half(24, 4, 3, 3), 2, 1, groups=4), 2 * 8 * 16 * 16 * 24 * 4 * 9),
         (convolution(half(8, 16, 32, 32), half(16, 1, 3, 3), dilation=2, groups=16), 2 * 8 * 28 * 28 * 16 * 9),
@@ -84,6 +85,18 @@ def test_a_missing_precision_is_named_and_costs_time(dtype, gpu, words):
     assert not costs.notices[1]
     fallback_tflops = find(gpu).fp16_tflops if dtype == "float8" else find(gpu).fp32_tflops
     assert costs.time_us[0, 0] > 0.9 * 2 * 8192**3 / fallback_tflops / 1e6
+
+
+def test_an_int8_matmul_runs_at_the_int8_peak_where_there_is_one():
+    rows = Tensor((8192, 8192), "int8")
+    matmul = make_call("aten::_int_mm", rows, Tensor(rows.shape, "int8", (1, 8192)))
+    costs = price_calls([matmul], [find("A100"), find("V100")])
+    a100_tops, v100_tops = 2 * 8192**3 / costs.time_us[:, 0] / 1e6
+    assert work_of(matmul).precision == "int8"
+    assert find("A100").fp16_tflops < a100_tops < 624
+    assert not costs.notices[0]
+    assert v100_tops < find("V100").fp16_tflops
+    assert "no int8 tensor cores: that work is priced in fp16" in " ".join(texts(costs.notices[1]))
 
 
 def test_tf32_helps_only_from_ampere_on():
@@ -145,3 +158,12 @@ def test_stacked_scalars_weight_norm_and_empty_tensors_have_rules():
     ]
     calls.append(make_call("aten::zeros", (0,), outputs=(half(0),)))
     assert {BASES[basis] for basis in price_calls(calls, [find("A100")]).basis} == {"modelled"}
+
+
+def test_grad_scalers_update_is_one_short_kernel():
+    scale, growth_tracker, found_inf = Tensor((), "float32"), Tensor((), "int32"), Tensor((), "float32")
+    update = make_call("aten::_amp_update_scale_", scale, growth_tracker, found_inf, 2.0, 0.5, 2000)
+    costs = price_calls([update], [find("A100")])
+    assert (BASES[costs.basis[0]], FAMILIES[costs.family[0]]) == ("modelled", "elementwise")
+    assert costs.launches.sum() == 1
+    assert 0 < costs.time_us[0, 0] < 5

@@ -10,6 +10,7 @@ from kerbitat.cost import work_of
 from kerbitat.cost.costs import BASES
 from kerbitat.cost.kernel_names import describe_kernel
 from kerbitat.ops import FAMILIES
+from kerbitat.precision import FP32, PRECISIONS, TF32
 from kerbitat.prediction.results import Bound, Breakdown, Part, Span, Timeline
 from kerbitat.record import Call
 from kerbitat.simulate.engine import COMMUNICATION, TRANSFER, simulate
@@ -97,9 +98,8 @@ def _tensor_peak(priced: PricedStep, index: int) -> float:
     if not flops:
         return 0.0
     [(heaviest, _)] = flops.most_common(1)
-    precision = work_of(heaviest).precision
-    peaks = {"fp64": gpu.fp64_tensor_tflops, "fp32": gpu.tf32_tflops, "tf32": gpu.tf32_tflops, "fp8": gpu.fp8_tflops}
-    return peaks.get(precision) or gpu.fp16_tflops
+    precision = PRECISIONS[work_of(heaviest).precision]
+    return gpu.peak_tflops(TF32 if precision is FP32 else precision) or gpu.fp16_tflops
 
 
 class _Grouping:
