@@ -10,13 +10,13 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 from kerbitat import estimate, search
-from kerbitat.cluster.batch import batch_of
-from kerbitat.cluster.job import read_job
-from kerbitat.cluster.loads import loads_of
-from kerbitat.cluster.memory import memory_of
-from kerbitat.cluster.prices import OpPrices
-from kerbitat.cluster.space import Space
-from kerbitat.cluster.timing import fitted, timing_of
+from kerbitat.cluster.job.tables import read_job
+from kerbitat.cluster.searching.space import Space
+from kerbitat.cluster.step.candidates import batch_of
+from kerbitat.cluster.step.memory import memory_of
+from kerbitat.cluster.step.op_times import OpPrices
+from kerbitat.cluster.step.timing import fitted, timing_of
+from kerbitat.cluster.step.workload import loads_of
 
 JOB = tomllib.loads((Path(__file__).parents[1] / "examples/jobs/gpt3-175b.toml").read_text())
 CALCULON_LAYOUTS_PER_S = 130

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 from msgspec import structs
 
-from kerbitat.cluster.batch import Batch, batch_of, layouts_of
-from kerbitat.cluster.job import read_job
-from kerbitat.cluster.layout import read_layout
+from kerbitat.cluster.job.layout import read_layout
+from kerbitat.cluster.job.tables import read_job
+from kerbitat.cluster.step.candidates import Batch, batch_of, layouts_of
 
 PUBLISHERS = {
     "korthikanti2022": "Korthikanti et al. 2022",

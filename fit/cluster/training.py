@@ -1,4 +1,4 @@
-"""Fits the constants of `kerbitat.cluster.timing`, and scores each publisher's runs with that publisher left out."""
+"""Fits the constants of a training step, and scores each publisher's runs with that publisher left out."""
 
 import json
 from collections import Counter
@@ -8,10 +8,10 @@ import numpy as np
 
 from fit.cluster.runs import Run, load
 from fit.cluster.solver import markdown, percent, solve
-from kerbitat.cluster import timing
-from kerbitat.cluster.doubts import NINE_IN_TEN, own_sigma
-from kerbitat.cluster.loads import Loads, loads_of
-from kerbitat.cluster.memory import memory_of
+from kerbitat.cluster.caveats import NINE_IN_TEN, own_sigma
+from kerbitat.cluster.step import timing
+from kerbitat.cluster.step.memory import memory_of
+from kerbitat.cluster.step.workload import Loads, loads_of
 from kerbitat.cost import collectives
 from kerbitat.files import write_atomically
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kerbitat.cluster.memory import memory_of
-from kerbitat.cluster.timing import fitted
+from kerbitat.cluster.step.memory import memory_of
+from kerbitat.cluster.step.timing import fitted
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kerbitat import KerbitatError, estimate
-from kerbitat.cluster.job import read_job
+from kerbitat.cluster.job.tables import read_job
 from kerbitat.cost.collectives import COLLECTIVES, collective_us, fabric_of, wire_share
 from kerbitat.gpus import find
 from kerbitat.readers.nccl_tests import read_nccl_tests

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kerbitat import estimate
-from kerbitat.cluster.schedule import MOST_SLOTS, simulate
+from kerbitat.cluster.step.schedule import MOST_SLOTS, simulate
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 
 LARGE = GPT | {"layers": 48, "hidden": 6144, "heads": 48}

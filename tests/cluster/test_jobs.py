@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kerbitat import KerbitatError, estimate
-from kerbitat.cluster.job import read_job, tables_of
+from kerbitat.cluster.job.tables import read_job, tables_of
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 
 SAMPLE = Path(__file__).parent / "samples/job-v1.toml"

@@ -5,12 +5,13 @@ from itertools import product
 import pytest
 
 from kerbitat import KerbitatError, estimate, search, sweep
-from kerbitat.cluster import scaling, space
-from kerbitat.cluster.batch import batch_of
-from kerbitat.cluster.job import read_job
-from kerbitat.cluster.layout import ORDERS
-from kerbitat.cluster.loads import loads_of
-from kerbitat.cluster.timing import fitted, floor_us, timing_of
+from kerbitat.cluster import scaling
+from kerbitat.cluster.job.layout import ORDERS
+from kerbitat.cluster.job.tables import read_job
+from kerbitat.cluster.searching import space
+from kerbitat.cluster.step.candidates import batch_of
+from kerbitat.cluster.step.timing import fitted, floor_us, timing_of
+from kerbitat.cluster.step.workload import loads_of
 from kerbitat.errors import LayoutError
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 

@@ -1,17 +1,18 @@
 """The full answer for one layout."""
 
-from kerbitat.cluster import doubts, memory, passes
-from kerbitat.cluster.batch import FIRST, LAST, MIDDLE, Batch, batch_of, layouts_of
-from kerbitat.cluster.flags import flags_of
-from kerbitat.cluster.job import Job, JobLike, read_job
-from kerbitat.cluster.kernels import ARITHMETIC
-from kerbitat.cluster.layer import HALF_BYTES
-from kerbitat.cluster.layout import Layout, read_layout
-from kerbitat.cluster.loads import BACKWARD, FORWARD, Loads, loads_of
-from kerbitat.cluster.network import BLOCK, SECTIONS, totals
+from kerbitat.cluster import caveats as doubts
+from kerbitat.cluster.frameworks.flags import flags_of
+from kerbitat.cluster.job.layout import Layout, read_layout
+from kerbitat.cluster.job.stages import layers_by_stage
+from kerbitat.cluster.job.tables import Job, JobLike, read_job
 from kerbitat.cluster.results import Estimate, LayerCost, PassCost, Stage
-from kerbitat.cluster.stages import layers_by_stage
-from kerbitat.cluster.timing import CAUSES, Timing, busy_us, fitted, timing_of
+from kerbitat.cluster.step import memory, passes
+from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Batch, batch_of, layouts_of
+from kerbitat.cluster.step.timing import CAUSES, Timing, busy_us, fitted, timing_of
+from kerbitat.cluster.step.workload import BACKWARD, FORWARD, Loads, loads_of
+from kerbitat.cluster.transformer.kernels import ARITHMETIC
+from kerbitat.cluster.transformer.layer import HALF_BYTES
+from kerbitat.cluster.transformer.whole_model import BLOCK, SECTIONS, totals
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import Gpu, Price
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from kerbitat.cluster.schedule import Schedule, simulate
+from kerbitat.cluster.step.schedule import Schedule, simulate
 from kerbitat.display import Results, repr_html
 
 

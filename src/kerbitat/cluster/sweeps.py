@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec import structs
 
-from kerbitat.cluster import keys
+from kerbitat.cluster.common import keys
 from kerbitat.cluster.estimating import estimate_of
-from kerbitat.cluster.job import JobLike, read_job, tables_of
-from kerbitat.cluster.layout import problem, read_layout
+from kerbitat.cluster.job.layout import problem, read_layout
+from kerbitat.cluster.job.tables import JobLike, read_job, tables_of
 from kerbitat.cluster.results import Point
-from kerbitat.cluster.searching import search
+from kerbitat.cluster.searching.ranking import search
 from kerbitat.display import Results
 from kerbitat.errors import InputError, LayoutError
 from kerbitat.gpus import find, price_table

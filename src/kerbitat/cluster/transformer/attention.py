@@ -1,10 +1,10 @@
 """The core of attention, fused or not, whole or under context parallelism."""
 
-from kerbitat.cluster import kernels
-from kerbitat.cluster.job import Training
-from kerbitat.cluster.kernels import Passes, sweep
-from kerbitat.cluster.layer import HALF_BYTES, Exchange, Layer, Shard
-from kerbitat.cluster.model import Model
+from kerbitat.cluster.job.tables import Training
+from kerbitat.cluster.transformer import kernels
+from kerbitat.cluster.transformer.description import Model
+from kerbitat.cluster.transformer.kernels import Passes, sweep
+from kerbitat.cluster.transformer.layer import HALF_BYTES, Exchange, Layer, Shard
 
 ATTENTION = "attention"  # the layer that `recompute = "attention"` repeats
 

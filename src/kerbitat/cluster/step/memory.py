@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kerbitat.cluster.batch import Batch, Networks
-from kerbitat.cluster.layer import HALF_BYTES
-from kerbitat.cluster.layout import RECOMPUTE
-from kerbitat.cluster.network import BLOCK, EMBEDDING, HEAD, SECTIONS
+from kerbitat.cluster.job.layout import RECOMPUTE
+from kerbitat.cluster.step.candidates import Batch, Networks
+from kerbitat.cluster.transformer.layer import HALF_BYTES
+from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING, HEAD, SECTIONS
 from kerbitat.cost.costs import Floats
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")

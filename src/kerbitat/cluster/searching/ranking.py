@@ -4,18 +4,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kerbitat.cluster import keys
-from kerbitat.cluster.batch import batch_of, distinct
+from kerbitat.cluster.common import keys
 from kerbitat.cluster.estimating import estimate_of
-from kerbitat.cluster.job import JobLike, read_job
-from kerbitat.cluster.layout import Layout
-from kerbitat.cluster.loads import loads_of
-from kerbitat.cluster.memory import memory_of
-from kerbitat.cluster.network import totals
-from kerbitat.cluster.prices import OpPrices
+from kerbitat.cluster.job.layout import Layout
+from kerbitat.cluster.job.tables import JobLike, read_job
 from kerbitat.cluster.results import Ranking
-from kerbitat.cluster.space import Space
-from kerbitat.cluster.timing import fitted, floor_us, timing_of
+from kerbitat.cluster.searching.space import Space
+from kerbitat.cluster.step.candidates import batch_of, distinct
+from kerbitat.cluster.step.memory import memory_of
+from kerbitat.cluster.step.op_times import OpPrices
+from kerbitat.cluster.step.timing import fitted, floor_us, timing_of
+from kerbitat.cluster.step.workload import loads_of
+from kerbitat.cluster.transformer.whole_model import totals
 from kerbitat.errors import InputError, LayoutError
 
 _TIE = 1e-9  # times this close are equal, and the layout or placement that came first stays ahead

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from kerbitat.cluster import keys
-from kerbitat.cluster.hardware import Cluster, read_cluster
-from kerbitat.cluster.keys import Size
-from kerbitat.cluster.model import Model, read_model
+from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.keys import Size
+from kerbitat.cluster.job.hardware import Cluster, read_cluster
+from kerbitat.cluster.transformer.description import Model, read_model
 from kerbitat.errors import InputError, LayoutError
 from kerbitat.files import PathLike
 from kerbitat.gpus.reading import read_text

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from kerbitat.cluster import keys
-from kerbitat.cluster.keys import Amount, Degree, Share
-from kerbitat.cluster.model import divisors
+from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.keys import Amount, Degree, Share
+from kerbitat.cluster.transformer.description import divisors
 from kerbitat.cost.collectives import COLLECTIVES, Curve, Fabric, fabric_of
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, Price, find, price_table

@@ -6,11 +6,11 @@ from math import exp, hypot
 import numpy as np
 from msgspec import structs
 
-from kerbitat.cluster.batch import Batch
-from kerbitat.cluster.job import Job
-from kerbitat.cluster.layout import Layout, given_keys
-from kerbitat.cluster.loads import Loads, loads_of
-from kerbitat.cluster.timing import CAUSES, Constants, fitted, timing_of
+from kerbitat.cluster.job.layout import Layout, given_keys
+from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.step.candidates import Batch
+from kerbitat.cluster.step.timing import CAUSES, Constants, fitted, timing_of
+from kerbitat.cluster.step.workload import Loads, loads_of
 from kerbitat.cost.costs import Floats
 
 _ON_LINKS = [CAUSES.index(cause) for cause in CAUSES if cause.endswith(("_parallel", "_sends"))]

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from kerbitat.cluster import keys
-from kerbitat.cluster.configs import model_keys
-from kerbitat.cluster.keys import Degree, Size, SizeOrZero
+from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.keys import Degree, Size, SizeOrZero
+from kerbitat.cluster.transformer.hf_config import model_keys
 from kerbitat.errors import InputError
 
 

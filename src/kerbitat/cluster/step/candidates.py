@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kerbitat.cluster.job import Job
-from kerbitat.cluster.layer import Layer, Shard
-from kerbitat.cluster.layout import AXES, ORDERS, RECOMPUTE, Layout
-from kerbitat.cluster.network import HEAD, SECTIONS, network_of, repeats
-from kerbitat.cluster.prices import OpPrices
-from kerbitat.cluster.stages import stage_layers
+from kerbitat.cluster.job.layout import AXES, ORDERS, RECOMPUTE, Layout
+from kerbitat.cluster.job.stages import stage_layers
+from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.step.op_times import OpPrices
+from kerbitat.cluster.transformer.layer import Layer, Shard
+from kerbitat.cluster.transformer.whole_model import HEAD, SECTIONS, network_of, repeats
 from kerbitat.cost.costs import Floats, Ints
 
 Mask = NDArray[np.bool_]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kerbitat.cluster.keys import either, shown
+from kerbitat.cluster.common.keys import either, shown
 from kerbitat.errors import InputError
 from kerbitat.gpus.reading import read_text
 

@@ -3,9 +3,9 @@
 from math import lcm
 from typing import NamedTuple
 
-from kerbitat.cluster import kernels
-from kerbitat.cluster.kernels import sweep
-from kerbitat.cluster.layer import HALF_BYTES, Exchange, Layer, Shard
+from kerbitat.cluster.transformer import kernels
+from kerbitat.cluster.transformer.kernels import sweep
+from kerbitat.cluster.transformer.layer import HALF_BYTES, Exchange, Layer, Shard
 
 
 class Linear(NamedTuple):

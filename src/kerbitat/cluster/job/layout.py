@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from kerbitat.cluster import keys
-from kerbitat.cluster.job import Job
-from kerbitat.cluster.keys import Degree, Size, SizeOrZero
-from kerbitat.cluster.model import closest, divisors
+from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.keys import Degree, Size, SizeOrZero
+from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.transformer.description import closest, divisors
 from kerbitat.errors import InputError, LayoutError
 
 AXES = ("tp", "cp", "dp", "pp")

@@ -1,6 +1,6 @@
 """How a pipeline's stages share the blocks."""
 
-from kerbitat.cluster.layout import Layout
+from kerbitat.cluster.job.layout import Layout
 
 
 def stage_layers(layers: int, x: Layout) -> tuple[int, int, int]:

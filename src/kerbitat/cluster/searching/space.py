@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from kerbitat.cluster import layout as rules
-from kerbitat.cluster.batch import Layouts, distinct, split_of
-from kerbitat.cluster.job import Job
-from kerbitat.cluster.layout import CP_MODES, ORDERS, RECOMPUTE, Layout
-from kerbitat.cluster.model import divisors
+from kerbitat.cluster.job import layout as rules
+from kerbitat.cluster.job.layout import CP_MODES, ORDERS, RECOMPUTE, Layout
+from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.step.candidates import Layouts, distinct, split_of
+from kerbitat.cluster.transformer.description import divisors
 from kerbitat.cost.costs import Ints
 from kerbitat.errors import InputError, LayoutError
 

@@ -3,13 +3,13 @@
 A stored activation is put down to the layer that makes it, so recomputing a layer frees just what it stores.
 """
 
-from kerbitat.cluster import kernels
-from kerbitat.cluster.attention import attention
-from kerbitat.cluster.job import Training
-from kerbitat.cluster.kernels import sweep
-from kerbitat.cluster.layer import HALF_BYTES, Exchange, Layer, Shard
-from kerbitat.cluster.linear import Linear, linear
-from kerbitat.cluster.model import Model
+from kerbitat.cluster.job.tables import Training
+from kerbitat.cluster.transformer import kernels
+from kerbitat.cluster.transformer.attention import attention
+from kerbitat.cluster.transformer.description import Model
+from kerbitat.cluster.transformer.kernels import sweep
+from kerbitat.cluster.transformer.layer import HALF_BYTES, Exchange, Layer, Shard
+from kerbitat.cluster.transformer.linear import Linear, linear
 
 
 def block(model: Model, training: Training, shard: Shard) -> list[Layer]:

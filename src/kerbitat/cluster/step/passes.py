@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kerbitat.cluster.batch import Batch
-from kerbitat.cluster.kernels import ARITHMETIC, KINDS
-from kerbitat.cluster.layer import GROUPS, Layer
-from kerbitat.cluster.network import kernels_of
-from kerbitat.cluster.prices import OpPrices
+from kerbitat.cluster.step.candidates import Batch
+from kerbitat.cluster.step.op_times import OpPrices
+from kerbitat.cluster.transformer.kernels import ARITHMETIC, KINDS
+from kerbitat.cluster.transformer.layer import GROUPS, Layer
+from kerbitat.cluster.transformer.whole_model import kernels_of
 from kerbitat.cost.collectives import COLLECTIVES, collective_us, wire_share
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.gpus import Gpu

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.batch import FIRST, LAST, MIDDLE, Batch
-from kerbitat.cluster.kernels import KINDS
-from kerbitat.cluster.loads import AGAIN, BACKWARD, FORWARD, Loads
-from kerbitat.cluster.network import BLOCK, EMBEDDING
-from kerbitat.cluster.passes import CALLS, DEVICE, EXPOSED, HIDDEN, LAUNCHES, MEMORY, kernels_on_device, strain_of
+from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Batch
+from kerbitat.cluster.step.passes import CALLS, DEVICE, EXPOSED, HIDDEN, LAUNCHES, MEMORY, kernels_on_device, strain_of
+from kerbitat.cluster.step.workload import AGAIN, BACKWARD, FORWARD, Loads
+from kerbitat.cluster.transformer.kernels import KINDS
+from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING
 from kerbitat.cost.costs import Floats, Ints
 
-CONSTANTS_FILE = Path(__file__).with_name("constants.json")
+CONSTANTS_FILE = Path(__file__).parents[1] / "constants.json"
 CAUSES = (
     "compute", "memory", "recompute", "host", "tensor_parallel", "context_parallel", "expert_parallel",
     "pipeline_sends", "pipeline_bubble", "data_parallel", "optimizer", "stragglers",

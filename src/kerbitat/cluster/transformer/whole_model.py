@@ -7,12 +7,13 @@ from typing import NamedTuple, cast
 
 from msgspec import structs
 
-from kerbitat.cluster import ends, keys
-from kerbitat.cluster.attention import ATTENTION
-from kerbitat.cluster.block import block
-from kerbitat.cluster.job import Job
-from kerbitat.cluster.kernels import ARITHMETIC, Kernel, of_work
-from kerbitat.cluster.layer import GROUPS, Exchange, Layer, Shard
+from kerbitat.cluster.common import keys
+from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.transformer import embedding_and_head as ends
+from kerbitat.cluster.transformer.attention import ATTENTION
+from kerbitat.cluster.transformer.block import block
+from kerbitat.cluster.transformer.kernels import ARITHMETIC, Kernel, of_work
+from kerbitat.cluster.transformer.layer import GROUPS, Exchange, Layer, Shard
 from kerbitat.cost import Work, work_of
 from kerbitat.cost.collectives import COLLECTIVES
 from kerbitat.cost.parts import PRECISIONS

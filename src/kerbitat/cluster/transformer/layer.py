@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from kerbitat.cluster.kernels import Kernel
+from kerbitat.cluster.transformer.kernels import Kernel
 from kerbitat.cost import Work
 
 GROUPS = ("tp", "tp_row", "tp_column", "cp", "ep")

@@ -5,10 +5,10 @@ They cover the layout, the batch and the precision. The model's shape and the da
 
 from collections.abc import Mapping
 
-from kerbitat.cluster.job import Job
-from kerbitat.cluster.layout import ORDERS, Layout
+from kerbitat.cluster.job.layout import ORDERS, Layout
+from kerbitat.cluster.job.stages import layers_by_stage, stage_layers
+from kerbitat.cluster.job.tables import Job
 from kerbitat.cluster.results import Flags
-from kerbitat.cluster.stages import layers_by_stage, stage_layers
 
 
 def flags_of(job: Job, x: Layout) -> Flags:

@@ -2,13 +2,13 @@
 
 from msgspec import structs
 
-from kerbitat.cluster import kernels
-from kerbitat.cluster.block import norm
-from kerbitat.cluster.job import Training
-from kerbitat.cluster.kernels import sweep
-from kerbitat.cluster.layer import HALF_BYTES, Exchange, Layer, Shard
-from kerbitat.cluster.linear import Linear, linear
-from kerbitat.cluster.model import Model
+from kerbitat.cluster.job.tables import Training
+from kerbitat.cluster.transformer import kernels
+from kerbitat.cluster.transformer.block import norm
+from kerbitat.cluster.transformer.description import Model
+from kerbitat.cluster.transformer.kernels import sweep
+from kerbitat.cluster.transformer.layer import HALF_BYTES, Exchange, Layer, Shard
+from kerbitat.cluster.transformer.linear import Linear, linear
 
 
 def padded_vocab(vocab: int, tp: int) -> int:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.batch import Batch, Mask, distinct
-from kerbitat.cluster.kernels import sweep
-from kerbitat.cluster.layer import HALF_BYTES
-from kerbitat.cluster.memory import GRADIENT_BYTES
-from kerbitat.cluster.network import SECTIONS
-from kerbitat.cluster.passes import passes_of, strain_of
+from kerbitat.cluster.step.candidates import Batch, Mask, distinct
+from kerbitat.cluster.step.memory import GRADIENT_BYTES
+from kerbitat.cluster.step.passes import passes_of, strain_of
+from kerbitat.cluster.transformer.kernels import sweep
+from kerbitat.cluster.transformer.layer import HALF_BYTES
+from kerbitat.cluster.transformer.whole_model import SECTIONS
 from kerbitat.cost.collectives import collective_us, wire_share
 from kerbitat.cost.costs import Floats, Ints
 

@@ -1,0 +1,1 @@
+"""The flags that ask a training framework for a layout."""

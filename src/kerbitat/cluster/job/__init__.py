@@ -1,0 +1,1 @@
+"""Reading and checking a job: its tables, its hardware and its layout."""

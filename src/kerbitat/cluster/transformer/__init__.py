@@ -1,0 +1,1 @@
+"""A transformer: its description, and its layers as the ops that one GPU runs."""
