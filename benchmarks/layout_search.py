@@ -12,11 +12,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from kerbitat import estimate, search
 from kerbitat.cluster.job.tables import read_job
 from kerbitat.cluster.searching.space import Space
-from kerbitat.cluster.step.candidates import batch_of
+from kerbitat.cluster.step.candidates import candidates_of
+from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.memory import memory_of
-from kerbitat.cluster.step.op_times import OpPrices
-from kerbitat.cluster.step.timing import fitted, timing_of
-from kerbitat.cluster.step.workload import loads_of
+from kerbitat.cluster.step.op_times import OpTimes
+from kerbitat.cluster.step.timing import timing_of
+from kerbitat.cluster.step.workload import workload_of
 
 JOB = tomllib.loads((Path(__file__).parents[1] / "examples/jobs/gpt3-175b.toml").read_text())
 CALCULON_LAYOUTS_PER_S = 130
@@ -29,12 +30,13 @@ def timed(work):
 
 def price_every_layout():
     """A search rules most layouts out early. For a fair rate, this works out the time and memory of each."""
-    job, count = read_job(JOB), 0
-    prices = OpPrices(job.cluster.gpu)
-    for layouts, _ in Space(job).batches():
-        batch = batch_of(job, layouts, prices)
-        memory_of(batch)
-        count += len(timing_of(loads_of(batch), fitted()).step_us)
+    job = read_job(JOB)
+    op_times = OpTimes(job.cluster.gpu)
+    count = 0
+    for batch in Space(job).batches():
+        candidates = candidates_of(job, batch.layouts, op_times)
+        memory_of(candidates)
+        count += len(timing_of(workload_of(candidates), fitted()).step_us)
     return count
 
 

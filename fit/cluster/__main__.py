@@ -1,3 +1,5 @@
+"""The command line of `python -m fit.cluster`."""
+
 import argparse
 from pathlib import Path
 

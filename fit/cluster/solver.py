@@ -1,41 +1,48 @@
-"""Robust least squares on positive constants, each tied to a first guess."""
+"""Robust least squares on positive constants, each tied to a first guess.
+
+With x = ln(constant / guess) / spread for each constant, and e = log error / TYPICAL_ERROR for each measurement, it
+minimises
+
+    Σ weight × 2 (√(1 + e²) - 1) + Σ x²
+
+The first term is e² for small errors and linear for large ones, so that one odd system cannot bend the fit.
+"""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-Priors = Mapping[str, tuple[float, float]]  # the guess, and its spread on a log scale
-TYPICAL_ERROR = 0.05  # errors beyond it count linearly, so that one odd system cannot bend the fit
+# All chosen.
+TYPICAL_ERROR = 0.05
+_COST_TOLERANCE = 1e-4
+_MOST_EVALUATIONS = 30
+_SIGNIFICANT_DIGITS = 4
+
+
+class Prior(NamedTuple):
+    guess: float
+    spread: float  # on a log scale
 
 
 def solve(
-    log_errors: Callable[[dict[str, float]], np.ndarray], weights: np.ndarray, priors: Priors
+    log_errors: Callable[[dict[str, float]], np.ndarray], weights: np.ndarray, priors: Mapping[str, Prior]
 ) -> dict[str, float]:
     """The constants that make the weighted errors smallest. `weights` sum to the evidence, in independent runs."""
-    guess, spread = np.array(list(priors.values())).T
+    guesses = np.array([prior.guess for prior in priors.values()])
+    spreads = np.array([prior.spread for prior in priors.values()])
 
-    def constants(x: np.ndarray) -> dict[str, float]:
-        return dict(zip(priors, (guess * np.exp(x * spread)).tolist(), strict=True))
+    def constants_at(x: np.ndarray) -> dict[str, float]:
+        values = guesses * np.exp(x * spreads)
+        return dict(zip(priors, values.tolist(), strict=True))
 
     def residuals(x: np.ndarray) -> np.ndarray:
-        scaled = log_errors(constants(x)) / TYPICAL_ERROR
-        softened = scaled * np.sqrt(2 / (1 + np.sqrt(1 + scaled**2)))
+        """Their squares are the terms of the sum above."""
+        errors = log_errors(constants_at(x)) / TYPICAL_ERROR
+        softened = errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2)))
         return np.concatenate([softened * np.sqrt(weights), x])
 
-    found = least_squares(residuals, np.zeros(len(priors)), diff_step=None, ftol=1e-4, max_nfev=30)
-    return {name: float(f"{value:.4g}") for name, value in constants(found.x).items()}
-
-
-def percent(log_errors: np.ndarray) -> np.ndarray:
-    return 100 * np.abs(np.expm1(log_errors))
-
-
-def sigma_of(log_errors: np.ndarray, weights: np.ndarray) -> float:
-    """The spread of a normal law whose 90% range holds 90% of these errors."""
-    return float(f"{np.quantile(np.abs(log_errors), 0.9, weights=weights, method='inverted_cdf') / 1.645:.3g}")
-
-
-def markdown(header: list[str], rows: list[list[object]]) -> str:
-    cells = [[f"{cell:.1f}%" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *cells))
+    at_the_guesses = np.zeros(len(priors))
+    solution = least_squares(residuals, at_the_guesses, ftol=_COST_TOLERANCE, max_nfev=_MOST_EVALUATIONS)
+    return {name: float(f"{value:.{_SIGNIFICANT_DIGITS}g}") for name, value in constants_at(solution.x).items()}

@@ -1,104 +1,146 @@
 """Fits the constants of a training step, and scores each publisher's runs with that publisher left out."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from fit.cluster.runs import Run, load
-from fit.cluster.solver import markdown, percent, solve
-from kerbitat.cluster.caveats import NINE_IN_TEN, own_sigma
-from kerbitat.cluster.step import timing
+from fit.cluster.scores import COVERAGE, markdown, percent
+from fit.cluster.solver import Prior, solve
+from kerbitat.cluster.step.constants import CONSTANTS_FILE, fitted
 from kerbitat.cluster.step.memory import memory_of
-from kerbitat.cluster.step.workload import Loads, loads_of
+from kerbitat.cluster.step.timing import timing_of
+from kerbitat.cluster.step.workload import Workload, workload_of
+from kerbitat.cluster.uncertainty import NINE_IN_TEN, links_and_host_sigma
 from kerbitat.cost import collectives
 from kerbitat.files import write_atomically
 
+# All chosen. `kerbitat.cluster.step.constants` says what each constant means.
 PRIORS = {
     # Kernels in a long run, over the same op timed alone: a hot GPU holds a lower clock.
-    "throttling": (0.2, 0.7),
-    "matmul": (1.05, 0.1),
-    "fp8_matmul": (1.05, 0.15),
-    "attention": (1.05, 0.15),
-    "flash_attention": (1.2, 0.3),
-    "streaming": (1.0, 0.2),
-    "accumulation": (0.5, 0.5),  # much of it hides in the product that makes the gradient
-    "gap_us": (2, 0.5),
-    "collective": (1.15, 0.2),
-    "hidden_share": (0.25, 0.6),
-    "launch_us": (30, 0.5),
-    "call_us": (50, 0.7),
-    "sharpness": (5, 0.5),
-    "gpu_spread": (0.01, 0.7),
+    "throttling": Prior(0.2, 0.7),
+    "matmul": Prior(1.05, 0.1),
+    "fp8_matmul": Prior(1.05, 0.15),
+    "attention": Prior(1.05, 0.15),
+    "flash_attention": Prior(1.2, 0.3),
+    "streaming": Prior(1.0, 0.2),
+    "accumulation": Prior(0.5, 0.5),  # much of it hides in the matmul that makes the gradient
+    "gap_us": Prior(2, 0.5),
+    "collective": Prior(1.15, 0.2),
+    "hidden_share": Prior(0.25, 0.6),
+    "launch_us": Prior(30, 0.5),
+    "call_us": Prior(50, 0.7),
+    "sharpness": Prior(5, 0.5),
+    "gpu_spread": Prior(0.01, 0.7),
 }
-_EVIDENCE = 12  # each series counts as this many independent runs, or as its own number if that is less
+_EVIDENCE = 12  # chosen: each series counts as this many independent runs, or as its own number if that is less
+_SIGMAS_TO_TRY = np.arange(0.01, 1, 0.001).round(3)
 
 
-def joined(each: list[Loads]) -> Loads:
-    """Single layouts of different jobs as one batch."""
-    each = [
-        one._replace(**{name: getattr(one, name)[one.cut] for name in ("work", "host_speed", "strain")}) for one in each
-    ]
-    return Loads(*map(np.concatenate, zip(*each, strict=True)))._replace(cut=np.arange(len(each)))
+class LeftOut(NamedTuple):
+    """For each run, by constants that were fitted without its publisher. Arrays are [runs]."""
+
+    log_errors: np.ndarray
+    own_sigmas: np.ndarray  # from its links and its host
+
+    def in_range(self, sigma: float) -> np.ndarray:
+        return np.abs(self.log_errors) <= NINE_IN_TEN * np.hypot(sigma, self.own_sigmas)
 
 
-class Timed:
+class TimedRuns:
+    """The runs whose step time is known. Arrays are [runs]."""
+
     def __init__(self, runs: list[Run]) -> None:
         self.runs = [run for run in runs if run.step_ms]
-        self.loads = joined([loads_of(run.batch()) for run in self.runs])
+        self.workload = _joined([workload_of(run.candidate()) for run in self.runs])
         self.step_us = np.array([1e3 * run.step_ms for run in self.runs])
         self.publisher = np.array([run.publisher for run in self.runs])
         self.series = np.array([run.series for run in self.runs])
-        sizes = Counter(self.series)
-        self.weights = np.array([min(1, _EVIDENCE / sizes[series]) for series in self.series])
+        series_sizes = Counter(self.series)
+        self.weights = np.array([min(1, _EVIDENCE / series_sizes[series]) for series in self.series])
 
     def log_errors(self, constants: dict[str, float]) -> np.ndarray:
-        return np.log(timing.timing_of(self.loads, constants).step_us / self.step_us)
+        return np.log(timing_of(self.workload, constants).step_us / self.step_us)
 
-    def fit(self, without: str = "") -> dict[str, float]:
-        return solve(self.log_errors, self.weights * (self.publisher != without), PRIORS)
+    def fit(self, without_publisher: str = "") -> dict[str, float]:
+        return solve(self.log_errors, self.weights * (self.publisher != without_publisher), PRIORS)
 
-    def left_out(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each run's error and own spread, by constants that were fitted without its publisher."""
-        errors, sigmas = np.zeros((2, len(self.runs)))
+    def left_out(self) -> LeftOut:
+        log_errors = np.zeros(len(self.runs))
+        own_sigmas = np.zeros(len(self.runs))
+        link_sigma = collectives.fitted()["sigma"]
         for publisher in dict.fromkeys(self.publisher):
-            own, constants = self.publisher == publisher, self.fit(publisher)
-            errors[own] = self.log_errors(constants)[own]
-            sigmas[own] = own_sigma(self.loads, collectives.fitted()["sigma"], constants)[own]
-        return errors, sigmas
+            constants = self.fit(without_publisher=publisher)
+            own = self.publisher == publisher
+            log_errors[own] = self.log_errors(constants)[own]
+            own_sigmas[own] = links_and_host_sigma(self.workload, link_sigma, constants)[own]
+        return LeftOut(log_errors, own_sigmas)
 
 
 def main(data: Path) -> None:
     runs = load(data)
-    timed = Timed(runs)
-    constants, (unseen, own_sigmas) = timed.fit(), timed.left_out()
-    fitted = timed.log_errors(constants)
+    timed = TimedRuns(runs)
+    constants = timed.fit()
+    left_out = timed.left_out()
+    constants["sigma"] = _smallest_covering_sigma(left_out, timed.weights)
+    write_atomically(CONSTANTS_FILE, json.dumps(constants, indent=2) + "\n")
+    fitted.cache_clear()
 
-    def within(sigma: float) -> np.ndarray:
-        return np.abs(unseen) <= NINE_IN_TEN * np.hypot(sigma, own_sigmas)
+    print(_time_table(timed, constants, left_out), end="\n\n")
+    print(_memory_table(runs))
 
-    sigmas = np.arange(0.01, 1, 0.001).round(3)
-    constants["sigma"] = float(next(s for s in sigmas if np.average(within(s), weights=timed.weights) >= 0.9))
-    write_atomically(timing.CONSTANTS_FILE, json.dumps(constants, indent=2) + "\n")
-    timing.fitted.cache_clear()
 
-    covered, rows = within(constants["sigma"]), []
+def _joined(workloads: list[Workload]) -> Workload:
+    """Single layouts of different jobs as one Workload, in which each has a variant of its own."""
+    trimmed = []
+    for workload in workloads:
+        used = workload.variant
+        trimmed.append(
+            workload._replace(
+                section_passes=workload.section_passes[used],
+                host_speed=workload.host_speed[used],
+                tflops_per_watt=workload.tflops_per_watt[used],
+            )
+        )
+    fields = [np.concatenate(arrays) for arrays in zip(*trimmed, strict=True)]
+    return Workload(*fields)._replace(variant=np.arange(len(workloads)))
+
+
+def _smallest_covering_sigma(left_out: LeftOut, weights: np.ndarray) -> float:
+    for sigma in _SIGMAS_TO_TRY:
+        if np.average(left_out.in_range(sigma), weights=weights) >= COVERAGE:
+            return float(sigma)
+    raise ValueError("No sigma below 1 gives a range that holds enough of the runs.")
+
+
+def _time_table(timed: TimedRuns, constants: dict[str, float], left_out: LeftOut) -> str:
+    fitted_percent = percent(timed.log_errors(constants))
+    left_out_percent = percent(left_out.log_errors)
+    in_range = left_out.in_range(constants["sigma"])
+    rows: list[list[object]] = []
+    all_figures = []
     for series in sorted(set(timed.series), key=str.lower):
         own = timed.series == series
-        errors = (percent(errors[own]).mean() for errors in (fitted, unseen))
-        rows.append([series, own.sum(), timed.loads.gpus[own].max(), *errors, 100 * covered[own].mean()])
-    rows.append(["The mean series", "", "", *np.mean([row[3:] for row in rows], axis=0)])
-    print(markdown(["Runs", "Count", "Most GPUs", "Mean error", "Publisher left out", "In range"], rows), end="\n\n")
-    print(markdown(["Peak memory", "Count", "Median error", "Worst"], _memory_rows(runs)))
+        figures = [fitted_percent[own].mean(), left_out_percent[own].mean(), 100 * in_range[own].mean()]
+        rows.append([series, own.sum(), timed.workload.gpus[own].max(), *figures])
+        all_figures.append(figures)
+    rows.append(["The mean series", "", "", *np.mean(all_figures, axis=0)])
+    return markdown(["Runs", "Count", "Most GPUs", "Mean error", "Publisher left out", "In range"], rows)
 
 
-def _memory_rows(runs: list[Run]) -> list[list[object]]:
+def _memory_table(runs: list[Run]) -> str:
     """Memory has no fitted constant."""
-    errors: dict[str, list[float]] = {}
+    by_publisher = defaultdict(list)
+    all_errors = []
     for run in runs:
         if run.peak_bytes:
-            error = percent(np.log(memory_of(run.batch()).sum() / run.peak_bytes))
-            errors.setdefault(run.publisher, []).append(error)
-    errors["Both"] = [error for own in errors.values() for error in own]
-    return [[name, len(own), np.median(own), max(own)] for name, own in errors.items()]
+            estimated_bytes = memory_of(run.candidate()).sum()
+            error = percent(np.log(estimated_bytes / run.peak_bytes))
+            by_publisher[run.publisher].append(error)
+            all_errors.append(error)
+    groups = by_publisher | {"Both": all_errors}
+    rows = [[name, len(errors), np.median(errors), max(errors)] for name, errors in groups.items()]
+    return markdown(["Peak memory", "Count", "Median error", "Worst"], rows)

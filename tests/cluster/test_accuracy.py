@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.memory import memory_of
-from kerbitat.cluster.step.timing import fitted
 
 
 @pytest.fixture(scope="module")
@@ -17,9 +17,9 @@ def runs(data):
 
 
 def test_each_publishers_step_times(runs):
-    from fit.cluster.training import Timed
+    from fit.cluster.training import TimedRuns
 
-    timed = Timed(runs)
+    timed = TimedRuns(runs)
     errors = np.abs(np.expm1(timed.log_errors(fitted())))
     for publisher in set(timed.publisher):
         assert errors[timed.publisher == publisher].mean() < 0.1, publisher
@@ -28,4 +28,4 @@ def test_each_publishers_step_times(runs):
 @pytest.mark.parametrize("publisher", ["SimuMax", "torchtitan"])
 def test_peak_memory(runs, publisher):
     own = [run for run in runs if run.peak_bytes and run.publisher == publisher]
-    assert np.median([abs(memory_of(run.batch()).sum() / run.peak_bytes - 1) for run in own]) < 0.1
+    assert np.median([abs(memory_of(run.candidate()).sum() / run.peak_bytes - 1) for run in own]) < 0.1

@@ -8,10 +8,11 @@ from kerbitat import KerbitatError, estimate, search, sweep
 from kerbitat.cluster import scaling
 from kerbitat.cluster.job.layout import ORDERS
 from kerbitat.cluster.job.tables import read_job
-from kerbitat.cluster.searching import space
-from kerbitat.cluster.step.candidates import batch_of
-from kerbitat.cluster.step.timing import fitted, floor_us, timing_of
-from kerbitat.cluster.step.workload import loads_of
+from kerbitat.cluster.searching import space, splits
+from kerbitat.cluster.step.candidates import candidates_of
+from kerbitat.cluster.step.constants import fitted
+from kerbitat.cluster.step.timing import lower_bound_us, timing_of
+from kerbitat.cluster.step.workload import workload_of
 from kerbitat.errors import LayoutError
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 
@@ -56,11 +57,11 @@ def test_it_finds_what_brute_force_finds(monkeypatch):
     assert times(search(base, top=5)) == times(found)[:5] == sorted(times(found))[:5]
 
 
-def test_the_floor_that_rules_layouts_out_is_never_above_their_time():
+def test_the_lower_bound_that_rules_layouts_out_is_never_above_their_time():
     checked = read_job(job(MODEL | {"layers": 11}, {"global_batch": 16}, {"gpus": 8}))
     for layouts, _ in space.Space(checked).batches():
-        batch = batch_of(checked, layouts)
-        shares = floor_us(batch, fitted()) / timing_of(loads_of(batch), fitted()).step_us
+        candidates = candidates_of(checked, layouts)
+        shares = lower_bound_us(candidates, fitted()) / timing_of(workload_of(candidates), fitted()).step_us
         assert 0.8 < shares.max() <= 1
 
 
@@ -106,7 +107,7 @@ def test_when_nothing_fits_it_names_the_closest_and_its_shortfall():
 
 
 def test_a_space_too_large_is_refused(monkeypatch):
-    monkeypatch.setattr(space, "MOST_SPLITS", 50)
+    monkeypatch.setattr(splits, "MOST_SPLITS", 50)
     with pytest.raises(KerbitatError, match="Fix some keys"):
         search(job(cluster={"gpus": 64}))
 

@@ -25,7 +25,8 @@ def command(
     kerbitat estimate job.toml --layers
     """
     from kerbitat.cluster import estimate, scaling
-    from kerbitat.cluster.job.tables import files_of, tables_of
+    from kerbitat.cluster.job.files import files_of
+    from kerbitat.cluster.job.tables import tables_of
     from kerbitat.report import estimate as report
 
     tables = tables_of(job)

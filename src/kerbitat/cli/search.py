@@ -28,7 +28,8 @@ def command(
     kerbitat search job.toml --to H100,B200 --gpus 64,256
     """
     from kerbitat.cluster import Ranking, scaling, search, sweep
-    from kerbitat.cluster.job.tables import files_of, tables_of
+    from kerbitat.cluster.job.files import files_of
+    from kerbitat.cluster.job.tables import tables_of
     from kerbitat.cluster.sweeps import on_cluster
     from kerbitat.gpus import read_prices
     from kerbitat.report import search as report

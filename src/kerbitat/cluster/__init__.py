@@ -1,4 +1,16 @@
-"""Training jobs on a cluster: their time, memory and cost, and the best way to split them."""
+"""Training jobs on a cluster: their time, memory and cost, and the best way to split them.
+
+The API is in `estimating.py`, `searching/ranking.py` and `sweeps.py`, and what it returns in `results.py`. Below it:
+
+    common/        checks of keys, pieces of error messages, small arithmetic
+    transformer/   the model's description, and its layers as ops on one GPU
+    job/           a job's file and tables, its hardware, and the rules for layouts
+    step/          the time and memory of one step, for many layouts at once
+    frameworks/    a layout as the flags of Megatron-LM or torchtitan
+    searching/     every valid layout, and the fastest that fit
+
+No folder imports from one that comes after it in this list.
+"""
 
 from kerbitat.cluster.estimating import estimate
 from kerbitat.cluster.results import Estimate, Point, Ranking

@@ -1,13 +1,15 @@
-"""A job on other kinds and numbers of GPUs."""
+"""`sweep` and `scaling`: a job on other kinds and numbers of GPUs."""
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any
 
 from msgspec import structs
 
-from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.keys import MOST_GPUS
+from kerbitat.cluster.common.wording import shown
 from kerbitat.cluster.estimating import estimate_of
-from kerbitat.cluster.job.layout import problem, read_layout
+from kerbitat.cluster.job.layout_rules import first_problem, read_layout
 from kerbitat.cluster.job.tables import JobLike, read_job, tables_of
 from kerbitat.cluster.results import Point
 from kerbitat.cluster.searching.ranking import search
@@ -15,28 +17,8 @@ from kerbitat.display import Results
 from kerbitat.errors import InputError, LayoutError
 from kerbitat.gpus import find, price_table
 
-_OF_THE_GPU = ("link", "nvlink_", "nccl_logs", "usd_")  # how the keys start that do not hold for another kind
-
-
-def on_cluster(
-    job: JobLike, gpu: str | None, gpus: int | None, prices: Mapping[str, float] | None = None
-) -> dict[str, Any]:
-    """Another number of GPUs frees `dp`. Another kind drops what the job says of its own: links, logs and price."""
-    tables = tables_of(job)
-    cluster, layout = tables["cluster"], tables.get("layout")
-    if not isinstance(cluster, Mapping) or not isinstance(own := cluster.get("gpu", gpu), str):
-        return tables  # reading the job will say what is wrong with it
-    name = find(gpu or own).name
-    if name != find(own).name:
-        cluster = {key: value for key, value in cluster.items() if not str(key).startswith(_OF_THE_GPU)}
-    changes: dict[str, Any] = {"gpu": name}
-    if gpus is not None and gpus != cluster.get("gpus"):
-        changes["gpus"] = gpus
-        if isinstance(layout, Mapping):
-            layout = {key: value for key, value in layout.items() if key != "dp"}
-    if (price := price_table(prices).get(name)) and not price.indicative:
-        changes["usd_per_gpu_hour"] = price.usd_per_hour
-    return tables | {"cluster": {**cluster, **changes}, "layout": layout}
+_KEYS_OF_THE_GPU = ("link", "nvlink_", "nccl_logs", "usd_")  # how the keys start that do not hold for another kind
+_MOST_DOUBLINGS = 4  # chosen
 
 
 def sweep(
@@ -50,33 +32,79 @@ def sweep(
     `prices` has dollars an hour by GPU. Where no layout fits, the point has the reason instead of an estimate.
     """
     tables = tables_of(job)
-    names, numbers = _listed(gpus), _listed(counts)
-    if strays := [name for name in names if not isinstance(name, str | None)]:
-        raise InputError(f"gpus holds {keys.shown(strays[0])}. Give names there, and numbers of GPUs as counts.")
-    jobs = [on_cluster(tables, name, count, prices) for name in names for count in numbers]
-    points = Results[Point]()
-    for other in jobs:
-        try:
-            best = search(other, top=1)[0]
-            points.append(Point(gpu=best.gpu, gpus=best.gpus, estimate=best))
-        except LayoutError as refusal:
-            cluster = other["cluster"]
-            points.append(Point(gpu=cluster["gpu"], gpus=int(cluster["gpus"]), estimate=None, reason=str(refusal)))
-    return points
+    names = _choices(gpus)
+    numbers = _choices(counts)
+    for name in names:
+        if not isinstance(name, str | None):
+            raise InputError(f"gpus holds {shown(name)}. Give names there, and numbers of GPUs as counts.")
+    # All are made first, so that an unknown name is found before any search.
+    jobs = [on_cluster(tables, name, number, prices) for name, number in product(names, numbers)]
+    return Results(_best_point(moved) for moved in jobs)
 
 
-def _listed(given: object) -> list[Any]:
-    return (list(given) or [None]) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+def _choices(given: object) -> list[Any]:
+    """From one value or many. None stands for the job's own."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [given]
+    return list(given) or [None]
+
+
+def _best_point(tables: dict[str, Any]) -> Point:
+    try:
+        best = search(tables, top=1)[0]
+    except LayoutError as error:
+        cluster = tables["cluster"]
+        return Point(gpu=cluster["gpu"], gpus=int(cluster["gpus"]), estimate=None, reason=str(error))
+    return Point(gpu=best.gpu, gpus=best.gpus, estimate=best)
 
 
 def scaling(job: JobLike) -> list[Point]:
     """The job's own layout and global batch, with `dp` halved or doubled up to four times wherever that is valid."""
     tables = tables_of(job)
-    layout, points = read_layout(read_job(tables)), []
-    for dp in sorted({layout.dp * 2**step // 16 for step in range(9)} - {0}):
-        if (gpus := dp * layout.tp * layout.cp * layout.pp) > keys.MOST_GPUS:
+    layout = read_layout(read_job(tables))
+    degrees = set()
+    for doublings in range(_MOST_DOUBLINGS + 1):
+        degrees.add(layout.dp * 2**doublings)
+        degrees.add(max(1, layout.dp // 2**doublings))
+
+    points = []
+    for dp in sorted(degrees):
+        gpus = dp * layout.gpus_per_pipeline
+        if gpus > MOST_GPUS:
             break
-        other, scaled = read_job(on_cluster(tables, None, gpus)), structs.replace(layout, dp=dp)
-        if problem(other, scaled) is None:
-            points.append(Point(gpu=other.cluster.gpu.name, gpus=gpus, estimate=estimate_of(other, scaled)))
+        scaled_job = read_job(on_cluster(tables, None, gpus))
+        scaled_layout = structs.replace(layout, dp=dp)
+        if first_problem(scaled_job, scaled_layout) is None:
+            scaled = estimate_of(scaled_job, scaled_layout)
+            points.append(Point(gpu=scaled.gpu, gpus=gpus, estimate=scaled))
     return points
+
+
+def on_cluster(
+    job: JobLike, gpu: str | None, gpus: int | None, prices: Mapping[str, float] | None = None
+) -> dict[str, Any]:
+    """The job's tables, moved to another kind or number of GPUs; None keeps its own.
+
+    Another number frees `dp`. Another kind drops what the job says of its own: links, logs and price.
+    """
+    tables = tables_of(job)
+    cluster = tables["cluster"]
+    own_gpu = cluster.get("gpu", gpu) if isinstance(cluster, Mapping) else None
+    if not isinstance(own_gpu, str):
+        return tables  # reading the job will say what is wrong with it
+
+    name = find(gpu or own_gpu).name
+    if name != find(own_gpu).name:
+        cluster = {key: value for key, value in cluster.items() if not str(key).startswith(_KEYS_OF_THE_GPU)}
+    cluster = {**cluster, "gpu": name}
+
+    layout = tables.get("layout")
+    if gpus is not None and gpus != cluster.get("gpus"):
+        cluster["gpus"] = gpus
+        if isinstance(layout, Mapping):
+            layout = {key: value for key, value in layout.items() if key != "dp"}
+
+    price = price_table(prices).get(name)
+    if price and not price.indicative:
+        cluster["usd_per_gpu_hour"] = price.usd_per_hour
+    return tables | {"cluster": cluster, "layout": layout}

@@ -1,1 +1,1 @@
-"""What the other folders share: checking a table's keys, wording an error, and whole-number arithmetic."""
+"""What the other folders share: checking a table's keys, wording an error, and helpers for integers and arrays."""

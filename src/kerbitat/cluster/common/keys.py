@@ -1,21 +1,21 @@
-"""Checks a table of a job against the fields of a Struct, and words each refusal."""
+"""Checks a table of a job against the fields of a Struct, with errors that say what to write instead."""
 
-import difflib
 import math
 import os
-import reprlib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from numbers import Real
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, inspect
 
+from kerbitat.cluster.common.wording import SYNONYMS, either, shown, suggestion
 from kerbitat.errors import InputError
 
 T = TypeVar("T", bound=Struct)
 
+# The types of most keys. Their limits are chosen, to lie well beyond any real job.
 MOST_GPUS = 2**20
 Degree = Annotated[int, Meta(ge=1, le=MOST_GPUS)]
 Size = Annotated[int, Meta(ge=1, le=2**24)]
@@ -23,15 +23,6 @@ SizeOrZero = Annotated[int, Meta(ge=0, le=2**24)]
 Amount = Annotated[float, Meta(ge=1e-3, le=1e6)]
 Share = Annotated[float, Meta(ge=0.01, le=1)]
 
-# What other tools call the same things.
-_SYNONYMS = {
-    "num_layers": "layers", "hidden_size": "hidden", "intermediate_size": "ffn", "num_attention_heads": "heads",
-    "num_key_value_heads": "kv_heads", "seq": "sequence", "seq_len": "sequence", "batch": "global_batch",
-    "batch_size": "global_batch", "dtype": "precision", "tensor_parallel": "tp", "pipeline_parallel": "pp",
-    "data_parallel": "dp", "context_parallel": "cp", "expert_parallel": "ep", "sp": "sequence_parallel",
-    "fsdp": "zero", "selective": "attention", "bfloat16": "bf16", "float16": "fp16", "float8": "fp8",
-    "num_hidden_layers": "layers", "micro_batch_size": "micro_batch", "price": "usd_per_gpu_hour",
-}  # fmt: skip
 # The tables of keys that are easily put in another.
 HOMES = {
     **dict.fromkeys(("sequence", "global_batch", "precision", "attention", "tokens"), "training"),
@@ -40,90 +31,97 @@ HOMES = {
 }
 
 
-def shown(value: object) -> str:
-    """Short, however large or deep the value is."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return "a huge number"
-    return str(value).lower() if isinstance(value, bool) else reprlib.repr(value)
+class _Field(NamedTuple):
+    type: inspect.Type  # without the `| None` of an optional field
+    required: bool
 
 
-def either(choices: Iterable[object]) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
+def read(struct: type[T], table_name: str, given: object) -> T:
+    """A whole table, with its keys and values checked."""
+    fields = _fields(struct)
+    values = {}
+    for key, value in table(given, table_name, fields).items():
+        values[key] = checked(struct, table_name, key, value)
+    missing = [key for key, field in fields.items() if field.required and key not in values]
+    if missing:
+        pronoun = "it" if len(missing) == 1 else "them"
+        raise InputError(f"{table_name} lacks {', '.join(missing)}. Add {pronoun}.")
+    return struct(**values)
 
 
-def nearest(word: object, known: Iterable[str]) -> str:
-    """A sentence that names the known word most like `word`, or else all of them."""
-    known, plain = list(known), str(word)[:80].lower()
-    close = [_SYNONYMS[plain]] if _SYNONYMS.get(plain) in known else difflib.get_close_matches(plain, known, 1)
-    return f"Did you mean {close[0]}?" if close else f"Use {either(known)}."
-
-
-def table(given: object, name: str, known: Iterable[str]) -> dict[str, Any]:
+def table(given: object, table_name: str, known: Iterable[str]) -> dict[str, Any]:
     """`given` as a dict with no unknown key. A key whose value is None counts as absent."""
     known = list(known)
     if not isinstance(given, Mapping):
-        raise InputError(f"{name} is {shown(given)}, not a table. Give a table with keys such as {either(known[:3])}.")
+        examples = either(known[:3])
+        raise InputError(f"{table_name} is {shown(given)}, not a table. Give a table with keys such as {examples}.")
     for key in given:
         if key not in known:
-            meant: str = _SYNONYMS.get(key) or key
-            misplaced = meant in HOMES and meant not in known
-            advice = f"{meant} belongs in [{HOMES[meant]}]." if misplaced else nearest(key, known)
-            raise InputError(f"{name} has no key {shown(key)}. {advice}")
+            raise InputError(f"{table_name} has no key {shown(key)}. {_advice_on_unknown(key, known)}")
     return {key: value for key, value in given.items() if value is not None}
 
 
-@cache
-def _fields(kind: type[Struct]) -> dict[str, tuple[inspect.Type, bool]]:
-    def bare(info: inspect.Type) -> inspect.Type:
-        options = info.types if isinstance(info, inspect.UnionType) else (info,)
-        return next(option for option in options if not isinstance(option, inspect.NoneType))
-
-    return {f.name: (bare(inspect.type_info(f.type)), f.required) for f in msgspec.structs.fields(kind)}
-
-
-def checked(kind: type[Struct], name: str, key: str, value: Any) -> Any:
+def checked(struct: type[Struct], table_name: str, key: str, value: Any) -> Any:
     """The value of one key, as its field's type."""
-    return _convert(_fields(kind)[key][0], f"{name}.{key}", value)
+    field = _fields(struct)[key]
+    return _convert(field.type, f"{table_name}.{key}", value)
 
 
-def read(kind: type[T], name: str, given: object) -> T:
-    fields = _fields(kind)
-    values = {key: checked(kind, name, key, value) for key, value in table(given, name, fields).items()}
-    if missing := [key for key, (_, required) in fields.items() if required and key not in values]:
-        raise InputError(f"{name} lacks {', '.join(missing)}. Add {'it' if len(missing) == 1 else 'them'}.")
-    return kind(**values)
+def _advice_on_unknown(key: str, known: list[str]) -> str:
+    meant = SYNONYMS.get(key, key)
+    if meant in HOMES and meant not in known:
+        return f"{meant} belongs in [{HOMES[meant]}]."
+    return suggestion(key, known)
 
 
-def _convert(info: inspect.Type, where: str, value: Any) -> Any:
+@cache
+def _fields(struct: type[Struct]) -> dict[str, _Field]:
+    fields = {}
+    for field in msgspec.structs.fields(struct):
+        field_type = inspect.type_info(field.type)
+        if isinstance(field_type, inspect.UnionType):
+            field_type = next(option for option in field_type.types if not isinstance(option, inspect.NoneType))
+        fields[field.name] = _Field(field_type, field.required)
+    return fields
+
+
+def _convert(field_type: inspect.Type, full_key: str, value: Any) -> Any:
     if getattr(value, "shape", None) == ():  # a numpy scalar
         value = value.item()
-    said = f"{where} is {shown(value)}."
-    match info:
+    opening = f"{full_key} is {shown(value)}."
+    match field_type:
         case inspect.BoolType() if not isinstance(value, bool):
-            raise InputError(f"{said} Use true or false, without quotes.")
+            raise InputError(f"{opening} Use true or false, without quotes.")
         case inspect.StrType():
             if not isinstance(value, str | os.PathLike):
-                raise InputError(f"{said} Give text, in quotes.")
+                raise InputError(f"{opening} Give text, in quotes.")
             return os.fspath(value)
-        case inspect.LiteralType() if not isinstance(value, str) or value not in info.values:
-            raise InputError(f"{said} {nearest(shown(value).strip(chr(39)), map(str, info.values))}")
+        case inspect.LiteralType() if not isinstance(value, str) or value not in field_type.values:
+            unquoted = shown(value).strip("'")
+            raise InputError(f"{opening} {suggestion(unquoted, map(str, field_type.values))}")
         case inspect.IntType() | inspect.FloatType():
-            return _number(info, said, value)
+            return _number(field_type, opening, value)
         case inspect.VarTupleType():
             items = value if isinstance(value, list | tuple) else [value]
-            return tuple(_convert(info.item_type, where, item) for item in items)
+            return tuple(_convert(field_type.item_type, full_key, item) for item in items)
     return value
 
 
-def _number(info: inspect.IntType | inspect.FloatType, said: str, value: Any) -> float:
-    whole = isinstance(info, inspect.IntType)
-    low, high = info.ge or 0, info.le or math.inf
+def _number(field_type: inspect.IntType | inspect.FloatType, opening: str, value: Any) -> float:
+    """`opening` is the first sentence of the error, should there be one."""
+    wants_whole = isinstance(field_type, inspect.IntType)
+    low = field_type.ge or 0
+    high = field_type.le or math.inf
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if is_number and low <= value <= high and (not whole or value == int(value)):
-        return int(value) if whole else float(value)
-    span = f"a whole number from {low:,} to {high:,}" if whole else f"a number from {low:g} to {high:g}"
-    spelling = ", without quotes" if isinstance(value, str) else ""
-    if isinstance(value, str) and value[:1].isdigit() and value[-1].isalpha():
-        spelling += " or a unit, as in 8192 or 15e12"
-    raise InputError(f"{said} Give {span}{spelling}.")
+    if is_number and low <= value <= high:
+        if not wants_whole:
+            return float(value)
+        if value == int(value):
+            return int(value)
+
+    wanted = f"a whole number from {low:,} to {high:,}" if wants_whole else f"a number from {low:g} to {high:g}"
+    if isinstance(value, str):
+        wanted += ", without quotes"
+        if value[:1].isdigit() and value[-1].isalpha():  # such as "15T"
+            wanted += " or a unit, as in 8192 or 15e12"
+    raise InputError(f"{opening} Give {wanted}.")

@@ -7,18 +7,22 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.integers import divisors
 from kerbitat.cluster.common.keys import Amount, Degree, Share
-from kerbitat.cluster.transformer.description import divisors
+from kerbitat.cluster.common.wording import shown, suggestion
 from kerbitat.cost.collectives import COLLECTIVES, Curve, Fabric, fabric_of
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, Price, find, price_table
 from kerbitat.readers.nccl_tests import read_nccl_tests
 
 _RESERVED_BYTES = 3 << 29  # the CUDA context, loaded kernels and NCCL's buffers: a guess, not a measurement
+# Keys that have the same names in a Fabric.
 _AS_IN_FABRIC = ("link_gb_s", "link_latency_us", "link_efficiency", "network_latency_us", "network_efficiency")
 
 
 class _Table(Struct, kw_only=True):
+    """The keys as they are written. None means the figure of the machine that the GPU is usually sold in."""
+
     gpu: str
     gpus: Degree
     gpus_per_node: Degree | None = None
@@ -38,6 +42,8 @@ class _Table(Struct, kw_only=True):
 
 
 class _Log(Struct, kw_only=True):
+    """An entry of `nccl_logs`. The optional keys give what the log itself does not say."""
+
     path: str
     collective: str | None = None
     gpus: Degree | None = None
@@ -51,7 +57,7 @@ class Cluster(Struct, frozen=True, kw_only=True):
     per_domain: int  # GPUs that the job uses in each NVLink domain or PCIe node: 64 of an NVL72, for 512 GPUs
     price: Price | None
     host_speed: float
-    network_assumed: bool
+    network_assumed: bool  # the job does not give the network's bandwidth
 
     @property
     def capacity_bytes(self) -> int:
@@ -62,12 +68,15 @@ def read_cluster(given: object) -> Cluster:
     table = keys.read(_Table, "cluster", given)
     gpu = find(table.gpu)
     fabric = _fabric(table, gpu)
+    curves = []
+    for log in table.nccl_logs:
+        curves += _curves(log, fabric)
     own_price = None if table.usd_per_gpu_hour is None else {gpu.name: table.usd_per_gpu_hour}
     return Cluster(
         gpu=gpu,
         gpus=table.gpus,
-        fabric=replace(fabric, measured=tuple(curve for log in table.nccl_logs for curve in _curves(log, fabric))),
-        per_domain=max(d for d in divisors(table.gpus) if d <= fabric.domain),
+        fabric=replace(fabric, measured=tuple(curves)),
+        per_domain=max(count for count in divisors(table.gpus) if count <= fabric.domain),
         price=price_table(own_price).get(gpu.name),
         host_speed=table.host_speed,
         network_assumed=not (table.network_gb_s_per_node or table.nic_gb_s),
@@ -75,33 +84,43 @@ def read_cluster(given: object) -> Cluster:
 
 
 def _fabric(table: _Table, gpu: Gpu) -> Fabric:
-    link = table.link or ("switch" if table.nvlink_domain else None)
-    if link in ("switch", "mesh") and not (gpu.nvlink_gb_s or table.link_gb_s):
-        raise InputError(f"The {gpu.name} has no NVLink. Remove cluster.link and nvlink_domain, or give link_gb_s.")
-    if link == "pcie" and table.nvlink_domain:
-        raise InputError('cluster.nvlink_domain is for NVLink, and link is "pcie". Remove one of the two.')
-    fabric = fabric_of(gpu, table.gpus_per_node, table.network_gb_s_per_node, link)
-    changes: dict[str, Any] = {key: getattr(table, key) for key in _AS_IN_FABRIC} | {"domain": table.nvlink_domain}
+    fabric = fabric_of(gpu, table.gpus_per_node, table.network_gb_s_per_node, _link(table, gpu))
+    overrides = {key: getattr(table, key) for key in _AS_IN_FABRIC}
+    overrides["domain"] = table.nvlink_domain
     if table.nics_per_gpu or table.nic_gb_s:
         if table.network_gb_s_per_node:
             raise InputError(
                 "cluster gives the network twice. Keep network_gb_s_per_node, or nics_per_gpu and nic_gb_s."
             )
         nic_gb_s = table.nic_gb_s or fabric.network_gb_s_per_node / fabric.gpus_per_node
-        changes["network_gb_s_per_node"] = nic_gb_s * (table.nics_per_gpu or 1) * fabric.gpus_per_node
-    return replace(fabric, **{key: value for key, value in changes.items() if value is not None})
+        nics_per_gpu = table.nics_per_gpu or 1
+        overrides["network_gb_s_per_node"] = nic_gb_s * nics_per_gpu * fabric.gpus_per_node
+    return replace(fabric, **{key: value for key, value in overrides.items() if value is not None})
+
+
+def _link(table: _Table, gpu: Gpu) -> str | None:
+    link = table.link
+    if link is None and table.nvlink_domain:
+        link = "switch"
+    if link in ("switch", "mesh") and not (gpu.nvlink_gb_s or table.link_gb_s):
+        raise InputError(f"The {gpu.name} has no NVLink. Remove cluster.link and nvlink_domain, or give link_gb_s.")
+    if link == "pcie" and table.nvlink_domain:
+        raise InputError('cluster.nvlink_domain is for NVLink, and link is "pcie". Remove one of the two.')
+    return link
 
 
 def _curves(given: object, fabric: Fabric) -> list[Curve]:
-    log = keys.read(_Log, "cluster.nccl_logs", {"path": given} if isinstance(given, str | PathLike) else given)
+    """The measurements in one entry of `nccl_logs`, which is a table or just a path."""
+    if isinstance(given, str | PathLike):
+        given = {"path": given}
+    log = keys.read(_Log, "cluster.nccl_logs", given)
     if log.collective is not None and log.collective not in COLLECTIVES:
-        raise InputError(
-            f"There is no collective named {keys.shown(log.collective)}. {keys.nearest(log.collective, COLLECTIVES)}"
-        )
+        advice = suggestion(log.collective, COLLECTIVES)
+        raise InputError(f"There is no collective named {shown(log.collective)}. {advice}")
+    nodes_in_domain = max(1, fabric.domain // fabric.gpus_per_node)
     curves = []
     for run in read_nccl_tests(log.path, log.collective, log.gpus):
         per_node = log.gpus_per_node or run.gpus_per_node or fabric.gpus_per_node
-        nodes_in_domain = max(1, fabric.domain // fabric.gpus_per_node)
         per_domain = min(run.gpus, fabric.domain, per_node * nodes_in_domain)
         curves.append(Curve(run.collective, run.gpus, per_domain, run.nbytes, run.time_us))
     return curves

@@ -1,28 +1,46 @@
 """How a pipeline's stages share the blocks."""
 
+from typing import NamedTuple
+
+from kerbitat.cluster.common.integers import round_up
 from kerbitat.cluster.job.layout import Layout
 
 
-def stage_layers(layers: int, x: Layout) -> tuple[int, int, int]:
-    """The blocks of the first stage, of the fullest of those between, and of the last.
+class StageBlocks(NamedTuple):
+    first: int
+    middle: int  # of the fullest stage between the two ends
+    last: int
 
-    Where they do not share out evenly, the last stage gets one fewer and then the first: they have more to do.
-    """
-    first, last = x.first_stage_layers, x.last_stage_layers
-    given = [count for count in (first, last) if count is not None]
-    rest, sharing = layers - sum(given), x.pp - len(given)
-    each = -(-rest // (sharing * x.interleave)) * x.interleave if sharing else 0
-    short = each * sharing - rest
+
+def blocks_by_kind_of_stage(layers: int, layout: Layout) -> StageBlocks:
+    """Where they do not share out evenly, the last stage gets one fewer and then the first: they have more to do."""
+    given = layout.given_end_stages
+    free_blocks = layers - sum(given)
+    free_stages = layout.pp - len(given)
+    places = round_up(free_blocks, free_stages * layout.interleave) if free_stages else 0
+    each = places // free_stages if free_stages else 0
+    empty_places = places - free_blocks
+
+    last = layout.last_stage_layers
     if last is None:
-        last, short = each - (short > 0), short - 1
-    return each - (short > 0) if first is None else first, each, last
+        last = each - 1 if empty_places > 0 else each
+        empty_places -= 1
+    first = layout.first_stage_layers
+    if first is None:
+        first = each - 1 if empty_places > 0 else each
+    return StageBlocks(first, each, last)
 
 
-def layers_by_stage(layers: int, x: Layout) -> list[int]:
+def blocks_by_stage(layers: int, layout: Layout) -> list[int]:
     """Where more than the two ends are a block short, their neighbours are too."""
-    first, middle, last = stage_layers(layers, x)
-    counts = [first, *[middle] * (x.pp - 2), last][: x.pp]
-    inward = sorted(range(1, x.pp - 1), key=lambda stage: min(stage, x.pp - 1 - stage))
-    for stage in inward[: sum(counts) - layers]:
+    blocks = blocks_by_kind_of_stage(layers, layout)
+    if layout.pp == 1:
+        return [blocks.first]
+    last_stage = layout.pp - 1
+    middle_stages = range(1, last_stage)
+    counts = [blocks.first, *[blocks.middle] * len(middle_stages), blocks.last]
+    surplus = sum(counts) - layers
+    from_the_ends_inward = sorted(middle_stages, key=lambda stage: min(stage, last_stage - stage))
+    for stage in from_the_ends_inward[:surplus]:
         counts[stage] -= 1
     return counts

@@ -1,86 +1,120 @@
-"""The best layouts of a job."""
+"""`search`: the fastest layouts of a job that fit."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.arrays import Mask, group_rows
+from kerbitat.cluster.common.wording import GIB, either, shown
 from kerbitat.cluster.estimating import estimate_of
 from kerbitat.cluster.job.layout import Layout
 from kerbitat.cluster.job.tables import JobLike, read_job
 from kerbitat.cluster.results import Ranking
-from kerbitat.cluster.searching.space import Space
-from kerbitat.cluster.step.candidates import batch_of, distinct
+from kerbitat.cluster.searching.space import LayoutBatch, Placements, Space
+from kerbitat.cluster.step.candidates import Candidates, candidates_of
+from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.memory import memory_of
-from kerbitat.cluster.step.op_times import OpPrices
-from kerbitat.cluster.step.timing import fitted, floor_us, timing_of
-from kerbitat.cluster.step.workload import loads_of
-from kerbitat.cluster.transformer.whole_model import totals
+from kerbitat.cluster.step.op_times import OpTimes
+from kerbitat.cluster.step.timing import lower_bound_us, timing_of
+from kerbitat.cluster.step.workload import workload_of
+from kerbitat.cluster.transformer.whole_model import totals_of
 from kerbitat.errors import InputError, LayoutError
 
-_TIE = 1e-9  # times this close are equal, and the layout or placement that came first stays ahead
-
-
-@dataclass
-class _Tally:
-    best: list[tuple[float, Layout]] = field(default_factory=list)
-    smallest: tuple[float, Layout] = (np.inf, Layout())
-    considered: int = 0
-    fitting: int = 0
+_TIE = 1e-9  # chosen: times this close in ratio are equal, and the layout or placement that came first stays ahead
 
 
 def search(job: JobLike, top: int = 10) -> Ranking:
     """The fastest layouts that fit, each in its best placement. Keys of the job's layout stay fixed, and one that
     holds a list is chosen from it. Raises a KerbitatError, which names the closest, if none fits."""
     if isinstance(top, bool) or not isinstance(top, int | np.integer) or top < 1:
-        raise InputError(f"top is {keys.shown(top)}. Give a whole number from 1 up.")
-    checked = read_job(job)
-    totals(checked)  # refuses the names of unknown layers before the long part
-    space = Space(checked)
-    tally = _tally(space, top)
-    if not tally.best:
-        raise LayoutError(_none_fits(space, tally))
-    ranking = Ranking(estimate_of(checked, layout) for _, layout in tally.best)
-    ranking.considered, ranking.fitting = tally.considered, tally.fitting
+        raise InputError(f"top is {shown(top)}. Give a whole number from 1 up.")
+    checked_job = read_job(job)
+    totals_of(checked_job.model, checked_job.training)  # rejects the names of unknown layers before the long part
+    space = Space(checked_job)
+    leaders = _Leaders(space, top)
+    for batch in space.batches():
+        leaders.consider(batch)
+    if not leaders.fastest:
+        raise LayoutError(_none_fits(leaders))
+
+    ranking = Ranking(estimate_of(checked_job, timed.layout) for timed in leaders.fastest)
+    ranking.considered = leaders.considered
+    ranking.fitting = leaders.fitting
     return ranking
 
 
-def _tally(space: Space, top: int) -> _Tally:
-    """A layout is timed only if it fits, and could still be among the best."""
-    job, tally, prices = space.job, _Tally(), OpPrices(space.job.cluster.gpu)
-    for layouts, split in space.batches():
-        batch = batch_of(job, layouts, prices)
-        peak = memory_of(batch).sum(-1)
-        if peak[least := int(peak.argmin())] < tally.smallest[0]:
-            tally.smallest = peak[least], space.layout(layouts, least, split[least])
-        rows, orders = space.placements(layouts)
-        fits = peak[rows] <= job.cluster.capacity_bytes
-        tally.considered, tally.fitting = tally.considered + len(rows), tally.fitting + int(fits.sum())
-        hopeful = peak <= job.cluster.capacity_bytes
-        if hopeful.any() and len(tally.best) == top:
-            hopeful[hopeful.copy()] = floor_us(batch.take(hopeful), fitted()) <= tally.best[-1][0]
-        hopeful = hopeful[rows]
-        if not hopeful.any():
-            continue
-        rows, placed = rows[hopeful], batch.take(rows[hopeful])
-        placed = replace(placed, layouts=placed.layouts._replace(order=orders[hopeful]))
-        step_us = timing_of(loads_of(placed), fitted()).step_us
-        ranked = np.argsort(np.round(np.log(step_us) / _TIE), kind="stable")
-        chosen = ranked[np.sort(distinct(rows[ranked])[0])[:top]].tolist()
-        tally.best += [(step_us[i], space.layout(placed.layouts, i, split[rows[i]])) for i in chosen]
-        tally.best = sorted(tally.best, key=lambda found: found[0])[:top]
-    return tally
+class _Timed(NamedTuple):
+    step_us: float
+    layout: Layout
 
 
-def _none_fits(space: Space, tally: _Tally) -> str:
-    cluster, (peak, layout) = space.job.cluster, tally.smallest
-    plain, short = Layout().as_table(), peak - cluster.capacity_bytes
-    closest = ", ".join(
-        f"{k}={keys.shown(v)}" for k, v in layout.as_table().items() if v != plain.get(k) and k != "dp_overlap"
-    )
-    freed = f"free {keys.either(space.fixed)} in the layout, " if space.fixed else ""
+class _Leaders:
+    """The best of the layouts so far. One is timed only if it fits, and could still be among them."""
+
+    def __init__(self, space: Space, top: int) -> None:
+        self.space = space
+        self.top = top
+        self.fastest: list[_Timed] = []
+        self.smallest = Layout()  # the one that needs the least memory
+        self.smallest_bytes = np.inf
+        self.considered = 0  # counting each placement
+        self.fitting = 0
+        self._op_times = OpTimes(space.job.cluster.gpu)
+
+    def consider(self, batch: LayoutBatch) -> None:
+        candidates = candidates_of(self.space.job, batch.layouts, self._op_times)
+        peak_bytes = memory_of(candidates).sum(-1)
+        smallest_row = int(peak_bytes.argmin())
+        if peak_bytes[smallest_row] < self.smallest_bytes:
+            self.smallest = self.space.layout(batch, smallest_row)
+            self.smallest_bytes = peak_bytes[smallest_row]
+
+        fits = peak_bytes <= self.space.job.cluster.capacity_bytes
+        placements = self.space.placements(batch.layouts)
+        self.considered += len(placements.row)
+        self.fitting += int(fits[placements.row].sum())
+
+        worth_timing = self._worth_timing(candidates, fits)
+        if worth_timing.any():
+            self._time(batch, candidates, placements.take(worth_timing[placements.row]))
+
+    def _worth_timing(self, candidates: Candidates, fits: Mask) -> Mask:
+        if len(self.fastest) < self.top or not fits.any():
+            return fits
+        time_to_beat_us = self.fastest[-1].step_us
+        worth_timing = np.zeros_like(fits)
+        worth_timing[fits] = lower_bound_us(candidates.take(fits), fitted()) <= time_to_beat_us
+        return worth_timing
+
+    def _time(self, batch: LayoutBatch, candidates: Candidates, placements: Placements) -> None:
+        placed = candidates.take(placements.row)
+        placed = replace(placed, layouts=placed.layouts._replace(order=placements.order))
+        step_us = timing_of(workload_of(placed), fitted()).step_us
+
+        fastest_first = np.argsort(np.round(np.log(step_us) / _TIE), kind="stable")
+        # A layout's best placement is the first that it has in that order.
+        best_ranks = np.sort(group_rows(placements.row[fastest_first]).first_row)
+        for index in fastest_first[best_ranks[: self.top]]:
+            layout = self.space.layout(batch, placements.row[index], placements.order[index])
+            self.fastest.append(_Timed(step_us[index], layout))
+        self.fastest.sort(key=lambda timed: timed.step_us)
+        del self.fastest[self.top :]
+
+
+def _none_fits(leaders: _Leaders) -> str:
+    cluster = leaders.space.job.cluster
+    defaults = Layout().as_table()
+    settings = []
+    for key, value in leaders.smallest.as_table().items():
+        if value != defaults.get(key) and key != "dp_overlap":  # which takes no memory
+            settings.append(f"{key}={shown(value)}")
+    needed_gib = leaders.smallest_bytes / GIB
+    excess_gib = (leaders.smallest_bytes - cluster.capacity_bytes) / GIB
+    fixed_keys = leaders.space.fixed
+    free_keys = f"free {either(fixed_keys)} in the layout, " if fixed_keys else ""
     return (
-        f"No layout fits: none of the {tally.considered:,} for {cluster.gpus} × {cluster.gpu.name}. The closest "
-        f"({closest}) needs {peak / 2**30:,.1f} GiB on each GPU, {short / 2**30:,.1f} GiB too much. "
-        f"To make room, {freed}use more GPUs or ones with more memory, or shorten the sequence."
+        f"No layout fits: none of the {leaders.considered:,} for {cluster.gpus} × {cluster.gpu.name}. The closest "
+        f"({', '.join(settings)}) needs {needed_gib:,.1f} GiB on each GPU, {excess_gib:,.1f} GiB too much. "
+        f"To make room, {free_keys}use more GPUs or ones with more memory, or shorten the sequence."
     )

@@ -1,134 +1,118 @@
-"""Every valid layout of a job, in batches."""
+"""Every valid layout of a job, in batches of arrays, and the distinct ways to place each on the GPUs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
 
-from kerbitat.cluster.job import layout as rules
-from kerbitat.cluster.job.layout import CP_MODES, ORDERS, RECOMPUTE, Layout
+from kerbitat.cluster.common.arrays import Mask, group_rows
+from kerbitat.cluster.job.layout import (
+    ORDERS,
+    RECOMPUTE,
+    SHARD_GRADIENTS,
+    ZERO_STAGES,
+    Layout,
+    checked_value,
+    default_dp_overlap,
+    given_keys,
+)
 from kerbitat.cluster.job.tables import Job
-from kerbitat.cluster.step.candidates import Layouts, distinct, split_of
-from kerbitat.cluster.transformer.description import divisors
+from kerbitat.cluster.searching.splits import valid_splits
+from kerbitat.cluster.step.layout_arrays import LayoutArrays, split_row
 from kerbitat.cost.costs import Ints
-from kerbitat.errors import InputError, LayoutError
 
-MOST_SPLITS = 2_000_000  # of the degrees and the batch; each has up to 36 sets of options, and its placements
-_SPLITS_IN_BATCH = 2500
+_SPLITS_IN_BATCH = 2500  # chosen
 # Of orders that place GPUs alike, the first is taken. This puts the two that Megatron-LM has flags for first.
-_BY_PREFERENCE = sorted(ORDERS, key=lambda order: "tp-cp" not in order)
+_ORDERS_BY_PREFERENCE = sorted(ORDERS, key=lambda order: "tp-cp" not in order)
 
-_Rule = Callable[[Job, Layout], str | None]
+
+class LayoutBatch(NamedTuple):
+    layouts: LayoutArrays  # each in its first placement
+    split: Ints  # [N] into `Space.splits`
+
+
+class Placements(NamedTuple):
+    """Arrays are [placements]."""
+
+    row: Ints  # of the layout
+    order: Ints  # one that gives this placement
+
+    def take(self, chosen: Mask) -> "Placements":
+        return Placements(self.row[chosen], self.order[chosen])
 
 
 class Space:
     """A key of the job's layout is fixed, or chosen from the list that it holds."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.fixed = job, {}
-        for key, given in rules.given_keys(job).items():
-            values = given if isinstance(given, list | tuple) and given else [given]
-            self.fixed[key] = list(dict.fromkeys(rules.checked(key, value) for value in values))
-        self._refusals: dict[int, str] = {}  # the first by each rule
-        self.splits = self._splits()
-        if not self.splits:
-            reason = self._refusals[max(self._refusals)]
-            raise LayoutError(f"No layout of {job.cluster.gpus} GPUs is valid for this job. In the closest, {reason}")
+        self.job = job
+        self.fixed = {key: _choices_in(key, given) for key, given in given_keys(job).items()}
+        self.splits = valid_splits(job, self.fixed)
+        self._tp_overlaps = self.fixed.get("tp_overlap", [False, True])
+        self._dp_overlaps = self.fixed.get("dp_overlap", [True])
+        self._zeros = self.fixed.get("zero", list(ZERO_STAGES))
+        self._ways = [RECOMPUTE.index(way) for way in self.fixed.get("recompute", RECOMPUTE)]
+        self._orders = [ORDERS.index(order) for order in self.fixed.get("order", _ORDERS_BY_PREFERENCE)]
 
-    def _choices(self, key: str, free: Sequence[Any]) -> Sequence[Any]:
-        return self.fixed.get(key, free)
-
-    def _splits(self) -> list[Layout]:
-        """Sets the keys a few at a time, and drops a layout as soon as a rule refuses it."""
-        job, gpus = self.job, self.job.cluster.gpus
-        layers, batch = job.model.layers, job.training.global_batch
-        steps: tuple[tuple[_Rule | None, Callable[[Layout], dict[str, Any]]], ...] = (
-            (rules.tensor_problem, lambda x: {"tp": divisors(gpus), "tp_rows": [1]}),
-            (rules.context_problem, lambda x: {"cp": divisors(max(1, gpus // x.tp)), "cp_mode": CP_MODES}),
-            (None, lambda x: {"pp": divisors(max(1, gpus // (x.tp * x.cp)))}),
-            (rules.count_problem, lambda x: {"dp": [max(1, gpus // (x.tp * x.cp * x.pp))]}),
-            (rules.expert_problem, lambda x: {"ep": divisors(job.model.experts or 1)}),
-            (
-                rules.pipeline_problem,
-                lambda x: {
-                    "interleave": rules.interleaves(layers, x.pp),
-                    "first_stage_layers": [None],
-                    "last_stage_layers": [None],
-                },
-            ),
-            (rules.batch_problem, lambda x: {"micro_batch": divisors(max(1, batch // x.dp))}),
-            (rules.sequence_problem, lambda x: {"sequence_parallel": [False, True]}),
-        )
-        found = [Layout()]
-        for depth, (rule, free) in enumerate(steps):
-            # The last step nearly doubles them, which is counted in early so that a refusal comes quickly.
-            planned = sum(prod(len(self._choices(*item)) for item in free(x).items()) for x in found)
-            if planned * (1 if free is steps[-1][1] else 2) > MOST_SPLITS:
-                raise InputError(
-                    f"This job splits in more than {MOST_SPLITS:,} ways. "
-                    "Fix some keys of its layout, such as cp or micro_batch."
-                )
-            grown = (y for x in found for y in self._grown(x, free(x)))
-            found = [y for y in grown if rule is None or self._passes(depth, rule(job, y))]
-        # Those that share their layers go into one batch. Those with few tokens, the easiest to rule out, go last.
-        return sorted(found, key=lambda x: (x.cp / x.micro_batch, x.tp, x.cp))
-
-    def _grown(self, x: Layout, free: dict[str, Any]) -> Iterator[Layout]:
-        choices = {key: self._choices(key, values) for key, values in free.items()}
-        for values in product(*choices.values()):
-            y = structs.replace(x, **dict(zip(choices, values, strict=True)))
-            idle = {"cp_mode": y.cp == 1, "sequence_parallel": y.tp == 1 or y.tp_rows > 1}
-            if not any(idle.get(key) and getattr(y, key) != tried[0] for key, tried in choices.items()):
-                yield y
-
-    def _passes(self, depth: int, problem: str | None) -> bool:
-        if problem:
-            self._refusals.setdefault(depth, problem)
-        return problem is None
-
-    def batches(self) -> Iterator[tuple[Layouts, Ints]]:
-        """Layouts in their first placement, and the index of each one's split."""
-        choices = (
-            self._choices("tp_overlap", [False, True]),
-            self._choices("dp_overlap", [True]),
-            self._choices("zero", range(4)),
-            [RECOMPUTE.index(way) for way in self._choices("recompute", RECOMPUTE)],
-            [ORDERS.index(self._choices("order", ORDERS)[0])],
-        )
-        options = np.array(list(product(*choices)), dtype=np.int64).T
+    def batches(self) -> Iterator[LayoutBatch]:
+        """Each split with each set of options."""
+        option_rows = list(product(self._tp_overlaps, self._dp_overlaps, self._zeros, self._ways, self._orders[:1]))
+        option_columns = np.array(option_rows, dtype=np.int64).T  # [keys, sets of options]
         for start in range(0, len(self.splits), _SPLITS_IN_BATCH):
-            some = self.splits[start : start + _SPLITS_IN_BATCH]
-            splits = np.array([(*split_of(self.job, x), x.sequence_parallel) for x in some], dtype=np.int64).T
-            x = Layouts(*np.repeat(splits, options.shape[1], axis=1), *np.tile(options, len(some)))
+            splits = self.splits[start : start + _SPLITS_IN_BATCH]
+            split_columns = np.array([split_row(self.job, split) for split in splits], dtype=np.int64).T
+            layouts = LayoutArrays(
+                *np.repeat(split_columns, len(option_rows), axis=1),
+                *np.tile(option_columns, len(splits)),
+            )
             if "tp_overlap" in self.fixed and "dp_overlap" not in self.fixed:
-                x = x._replace(dp_overlap=rules.overlaps_by_default(x))
-            # An option that would change nothing is tried with its first value only.
-            overlappable = (x.tp > 1) & ((x.sequence_parallel > 0) | (x.tp_rows > 1))
-            new = (overlappable | (x.tp_overlap == choices[0][0])) & ((x.dp * x.cp > 1) | (x.zero == choices[2][0]))
-            if "zero" not in self.fixed:
-                new &= (x.pp == 1) | (x.zero < 2)
-            yield x.take(new), start + np.repeat(np.arange(len(some)), options.shape[1])[new]
+                layouts = layouts._replace(dp_overlap=default_dp_overlap(layouts))
+            split_of_row = start + np.repeat(np.arange(len(splits)), len(option_rows))
+            kept = ~self._repeats(layouts)
+            yield LayoutBatch(layouts.take(kept), split_of_row[kept])
 
-    def placements(self, x: Layouts) -> tuple[Ints, Ints]:
-        """For each distinct way to place each layout on domains: the layout's row, and an order that gives it."""
-        orders = np.array([ORDERS.index(order) for order in self._choices("order", _BY_PREFERENCE)])
-        firsts, degrees = distinct(x.tp, x.cp, x.dp, x.pp)
-        every = x.take(np.repeat(firsts, len(orders)))._replace(order=np.tile(orders, len(firsts)))
-        inside = every.in_domain(self.job.cluster.per_domain)
-        new = np.zeros(len(every.dp), dtype=bool)
-        new[distinct(every.tp, every.cp, every.dp, *(inside[axis] for axis in rules.AXES))[0]] = True
-        rows, order = np.nonzero(new.reshape(len(firsts), len(orders))[degrees])
-        return rows, orders[order]
+    def _repeats(self, layouts: LayoutArrays) -> Mask:
+        """An option that would change nothing is tried with its first value only."""
+        nothing_to_overlap = (layouts.tp == 1) | ~layouts.tp_can_overlap
+        repeats = nothing_to_overlap & (layouts.tp_overlap != self._tp_overlaps[0])
+        repeats |= (layouts.replicas == 1) & (layouts.zero != self._zeros[0])
+        if "zero" not in self.fixed:
+            repeats |= (layouts.pp > 1) & (layouts.zero >= SHARD_GRADIENTS)  # these save no more than ZeRO 1
+        return repeats
 
-    def layout(self, x: Layouts, row: int, split: int) -> Layout:
+    def placements(self, layouts: LayoutArrays) -> Placements:
+        """Two orders give one placement if they put as many GPUs of each axis in a domain."""
+        orders = np.array(self._orders)
+        by_degrees = group_rows(layouts.tp, layouts.cp, layouts.dp, layouts.pp)
+        group_count = len(by_degrees.first_row)
+        # Each set of degrees in each order.
+        trials = layouts.take(np.repeat(by_degrees.first_row, len(orders)))
+        trials = trials._replace(order=np.tile(orders, group_count))
+        inside = trials.in_domain(self.job.cluster.per_domain)
+        by_placement = group_rows(trials.tp, trials.cp, trials.dp, inside.tp, inside.cp, inside.dp, inside.pp)
+
+        is_new = np.zeros(trials.size, dtype=bool)
+        is_new[by_placement.first_row] = True
+        is_new_by_layout = is_new.reshape(group_count, len(orders))[by_degrees.group_of_row]  # [N, orders]
+        row, order_index = np.nonzero(is_new_by_layout)
+        return Placements(row, orders[order_index])
+
+    def layout(self, batch: LayoutBatch, row: int, order: int | None = None) -> Layout:
+        """One row of a batch, in its first placement unless `order` gives another."""
+        layouts = batch.layouts
         return structs.replace(
-            self.splits[split],
-            tp_overlap=bool(x.tp_overlap[row]),
-            dp_overlap=bool(x.dp_overlap[row]),
-            zero=int(x.zero[row]),
-            recompute=RECOMPUTE[x.recompute[row]],
-            order=ORDERS[x.order[row]],
+            self.splits[batch.split[row]],
+            tp_overlap=bool(layouts.tp_overlap[row]),
+            dp_overlap=bool(layouts.dp_overlap[row]),
+            zero=int(layouts.zero[row]),
+            recompute=RECOMPUTE[layouts.recompute[row]],
+            order=ORDERS[layouts.order[row] if order is None else order],
         )
+
+
+def _choices_in(key: str, given: object) -> list[Any]:
+    """Each value once. An empty list is checked as a value, which gives an error."""
+    values = given if isinstance(given, list | tuple) and given else [given]
+    return list(dict.fromkeys(checked_value(key, value) for value in values))

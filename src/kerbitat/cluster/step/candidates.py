@@ -1,193 +1,117 @@
-"""Many layouts of one job as arrays, with the layers that they share. An estimate is a batch of one."""
+"""Many layouts of one job, with the layers that they share and what each stage holds. An estimate has just one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kerbitat.cluster.job.layout import AXES, ORDERS, RECOMPUTE, Layout
-from kerbitat.cluster.job.stages import stage_layers
+from kerbitat.cluster.common.arrays import Mask, group_rows
+from kerbitat.cluster.job.layout import Layout
 from kerbitat.cluster.job.tables import Job
-from kerbitat.cluster.step.op_times import OpPrices
-from kerbitat.cluster.transformer.layer import Layer, Shard
-from kerbitat.cluster.transformer.whole_model import HEAD, SECTIONS, network_of, repeats
+from kerbitat.cluster.step.layer_table import DENSE, LayerTable, layer_table
+from kerbitat.cluster.step.layout_arrays import LayoutArrays, arrays_of
+from kerbitat.cluster.step.op_times import OpTimes
+from kerbitat.cluster.transformer.layer import Shard
+from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING, HEAD, SECTIONS
 from kerbitat.cost.costs import Floats, Ints
 
-Mask = NDArray[np.bool_]
-FIRST, MIDDLE, LAST = range(3)  # the kinds of pipeline stage
-_AXIS_AT = np.array([[AXES.index(axis) for axis in order.split("-")] for order in ORDERS])
-
-
-class Layouts(NamedTuple):
-    """One array for each key. Choices are indices into their lists, and flags are 0 or 1."""
-
-    dp: Ints
-    tp: Ints
-    pp: Ints
-    cp: Ints
-    ep: Ints
-    tp_rows: Ints
-    micro_batch: Ints
-    interleave: Ints
-    ring: Ints
-    first: Ints  # blocks on each kind of stage
-    middle: Ints
-    last: Ints
-    sequence_parallel: Ints
-    tp_overlap: Ints
-    dp_overlap: Ints
-    zero: Ints
-    recompute: Ints
-    order: Ints
-
-    def take(self, rows: Ints | Mask) -> "Layouts":
-        return Layouts(*(column[rows] for column in self))
-
-    @property
-    def fsdp(self) -> Mask:
-        return (self.zero >= 2) & (self.dp * self.cp > 1)
-
-    @property
-    def sharding(self) -> Ints:
-        """The ZeRO stage in effect. One replica has nothing to shard, and in a pipeline FSDP keeps whole weights and
-        gradients from the first micro-batch to the last."""
-        return np.where(self.pp > 1, np.minimum(self.zero, 1), self.zero) * (self.dp * self.cp > 1)
-
-    def in_domain(self, room: int) -> dict[str, Ints]:
-        """How many GPUs of each group share a domain of `room`. The innermost axis takes its place first."""
-        sizes, rows = np.stack([getattr(self, axis) for axis in AXES]), np.arange(len(self.dp))
-        inside, left = np.ones_like(sizes), np.full_like(self.dp, room)
-        for axis in _AXIS_AT[self.order].T:
-            inside[axis, rows] = np.gcd(sizes[axis, rows], left)
-            left //= inside[axis, rows]
-        found = dict(zip(AXES, inside, strict=True))
-        row = np.gcd(self.tp // self.tp_rows, found["tp"])
-        replicas = found["dp"] * found["cp"]
-        return found | {"tp_row": row, "tp_column": found["tp"] // row, "ep": np.gcd(self.ep, replicas)}
-
-
-def split_of(job: Job, x: Layout) -> tuple[int, ...]:
-    """The first columns of Layouts: those that decide whether a layout is valid."""
-    degrees = x.dp, x.tp, x.pp, x.cp, x.ep, x.tp_rows, x.micro_batch, x.interleave
-    return *degrees, x.cp_mode == "ring", *stage_layers(job.model.layers, x)
-
-
-def layouts_of(job: Job, layouts: Sequence[Layout]) -> Layouts:
-    def row(x: Layout) -> tuple[int, ...]:
-        options = x.sequence_parallel, x.tp_overlap, x.dp_overlap, x.zero, RECOMPUTE.index(x.recompute)
-        return *split_of(job, x), *options, ORDERS.index(x.order)
-
-    return Layouts(*np.array(list(map(row, layouts)), dtype=np.int64).T)
-
-
-def distinct(*columns: Ints | Mask) -> tuple[Ints, Ints]:
-    """The first row with each combination of values, and each row's index into those."""
-    code = np.zeros(len(columns[0]), dtype=np.int64)
-    for column in columns:
-        radix = int(column.max()) + 1
-        if int(code.max()) * radix >= 2**62:
-            code = np.unique(code, return_inverse=True)[1]
-        code = code * radix + column
-    return np.unique(code, return_index=True, return_inverse=True)[1:]
+STAGE_KINDS = range(3)
+FIRST, MIDDLE, LAST = STAGE_KINDS
 
 
 @dataclass(frozen=True)
-class Networks:
-    """The networks of S shards, each as a row of W slots."""
-
-    shards: list[Shard]
-    layers: list[Layer]  # each distinct one once; the first is empty, and pads the rows
-    layer: Ints  # [S, W]
-    section: Ints  # [S, W]
-    again: Mask  # [S, W, ways to recompute]
-
-    def of_slots(self, attribute: str) -> Floats:
-        return np.array([getattr(layer, attribute) for layer in self.layers], dtype=float)[self.layer]
-
-    def by_section(self, values: Floats) -> Floats:
-        """Sums [S, W, ...] to [S, sections, ...]."""
-        return np.einsum("swc,sw...->sc...", np.eye(len(SECTIONS))[self.section], values)
-
-    @cached_property
-    def parameters(self) -> Floats:
-        """[S, sections, 2]: those that every replica holds, and those of experts."""
-        counts, expert = self.of_slots("parameters"), self.of_slots("expert")
-        return self.by_section(np.stack([counts * (1 - expert), counts * expert], axis=-1))
-
-    @cached_property
-    def table(self) -> Floats:
-        """[S]: the parameters of the embedding's table."""
-        return self.of_slots("parameters")[:, 0]
-
-
-def _networks(job: Job, shards: list[Shard]) -> Networks:
-    index = {Layer(name="", forward=(), backward=()): 0}
-    rows = [
-        [
-            (index.setdefault(layer, len(index)), section, *repeats(layer, section))
-            for section, layers in enumerate(network_of(job, shard))
-            for layer in layers
-        ]
-        for shard in shards
-    ]
-    width = max(map(len, rows))
-    slots = np.array([row + [(0,) * 5] * (width - len(row)) for row in rows], dtype=np.int64)
-    return Networks(shards, list(index), slots[..., 0], slots[..., 1], slots[..., 2:] > 0)
-
-
-@dataclass(frozen=True)
-class Batch:
+class Candidates:
     job: Job
-    layouts: Layouts
-    networks: Networks
-    shard: Ints  # each layout's index into the networks
-    prices: OpPrices
+    layouts: LayoutArrays
+    table: LayerTable
+    shard: Ints  # [N]: each layout's row in the table
+    op_times: OpTimes
 
-    def take(self, rows: Ints | Mask) -> "Batch":
+    def take(self, rows: Ints | Mask) -> "Candidates":
         return replace(self, layouts=self.layouts.take(rows), shard=self.shard[rows])
 
     @cached_property
     def micro_batches(self) -> Ints:
+        """[N]: those that each pipeline runs in a step."""
         return self.job.training.global_batch // (self.layouts.dp * self.layouts.micro_batch)
 
     @cached_property
-    def holds(self) -> Floats:
-        """[N, kinds of stage, sections]: how many of each section a stage has. With no stage between the first and
-        the last, the middle one repeats the first."""
-        x = self.layouts
-        alone, one = x.pp == 1, np.ones_like(x.pp)
-        first, last = np.stack([one, x.first, alone], axis=-1), np.stack([alone, x.last, one], axis=-1)
-        middle = np.where((x.pp > 2)[:, None], np.stack([0 * one, x.middle, 0 * one], axis=-1), first)
-        return np.stack([first, middle, last], axis=1).astype(float)
+    def section_counts(self) -> Floats:
+        """[N, stage kinds, sections]: how many of each section a stage has."""
+        layouts = self.layouts
+        single_stage = layouts.pp == 1
+        counts = np.zeros((layouts.size, len(STAGE_KINDS), len(SECTIONS)))
+
+        counts[:, FIRST, EMBEDDING] = 1
+        counts[:, FIRST, BLOCK] = layouts.first_blocks
+        counts[:, FIRST, HEAD] = single_stage
+
+        counts[:, LAST, EMBEDDING] = single_stage
+        counts[:, LAST, BLOCK] = layouts.last_blocks
+        counts[:, LAST, HEAD] = 1
+
+        counts[:, MIDDLE, BLOCK] = layouts.middle_blocks
+        # With no stage between the ends, the middle one repeats the first, and so never raises a maximum.
+        no_middle = layouts.pp <= 2
+        counts[no_middle, MIDDLE] = counts[no_middle, FIRST]
+        return counts
 
     @cached_property
-    def tied_copy(self) -> Floats:
-        """The parameters that the last stage holds a second time, since the first has the embedding."""
-        return self.networks.table[self.shard] * (self.layouts.pp > 1) * self.job.model.tied
+    def tied_parameters(self) -> Floats:
+        """[N]: those that the last stage holds a second time, since the first has the embedding."""
+        has_copy = (self.layouts.pp > 1) & self.job.model.tied
+        return self.table.embedding_parameters[self.shard] * has_copy
 
     @cached_property
     def parameters(self) -> Floats:
-        """[N, sections, 2], as in Networks."""
-        counts = self.networks.parameters[self.shard]
-        counts[:, HEAD, 0] += self.tied_copy
+        """[N, sections, DENSE and EXPERT] on one GPU, before ZeRO shards them."""
+        counts = self.table.parameters[self.shard]
+        counts[:, HEAD, DENSE] += self.tied_parameters
         return counts
 
     @cached_property
     def replicas(self) -> Ints:
-        """[N, 2]: the GPUs that hold the same parameters."""
-        x = self.layouts
-        return np.stack([x.dp * x.cp, x.dp * x.cp // x.ep], axis=-1)
+        """[N, DENSE and EXPERT]: the GPUs that hold the same parameters."""
+        dense = self.layouts.replicas
+        return np.stack([dense, dense // self.layouts.ep], axis=-1)
+
+    @cached_property
+    def sharded_parameters(self) -> Floats:
+        """[N, sections, DENSE and EXPERT]: one replica's share of `parameters`."""
+        return self.parameters / self.replicas[:, None]
 
 
-def batch_of(job: Job, x: Layouts, prices: OpPrices | None = None) -> Batch:
+def candidates_of(job: Job, layouts: LayoutArrays, op_times: OpTimes | None = None) -> Candidates:
+    """Pass `op_times` to keep what is known of ops from one call to the next."""
+    columns = _shard_columns(job, layouts)
+    alike = group_rows(*columns.values())
+    shards = []
+    for row in alike.first_row:
+        fields = {name: column[row].item() for name, column in columns.items()}
+        shards.append(Shard(job.training.sequence, **fields))
+    return Candidates(job, layouts, layer_table(job, shards), alike.group_of_row, op_times or OpTimes(job.cluster.gpu))
+
+
+def single_candidate(job: Job, layout: Layout) -> Candidates:
+    return candidates_of(job, arrays_of(job, [layout]))
+
+
+def _shard_columns(job: Job, layouts: LayoutArrays) -> dict[str, Ints | Mask]:
+    """[N] for each field of a Shard. A flag that has no effect is set one way, so that more layouts share a shard."""
     kernels = job.training.kernels
-    eager = x.fsdp if kernels is None else np.full(len(x.dp), kernels == "eager")
-    split = (x.sequence_parallel > 0) & (x.tp > 1) & (x.tp_rows == 1)
-    columns = x.micro_batch, x.tp, x.tp_rows, x.cp, x.ep, split, (x.ring > 0) | (x.cp == 1), eager
-    firsts, shard = distinct(*columns)
-    rows = zip(*(column[firsts].tolist() for column in columns), strict=True)
-    networks = _networks(job, [Shard(job.training.sequence, *row) for row in rows])
-    return Batch(job, x, networks, shard, prices or OpPrices(job.cluster.gpu))
+    eager = layouts.fsdp if kernels is None else np.full(layouts.size, kernels == "eager")
+    return {
+        "micro_batch": layouts.micro_batch,
+        "tp": layouts.tp,
+        "tp_rows": layouts.tp_rows,
+        "cp": layouts.cp,
+        "ep": layouts.ep,
+        "sequence_parallel": (layouts.sequence_parallel > 0) & (layouts.tp > 1) & (layouts.tp_rows == 1),
+        "ring": (layouts.ring > 0) | (layouts.cp == 1),
+        "eager": eager,
+    }
+
+
+def sum_by_stage(counts: Floats, values: Floats) -> Floats:
+    """[N, stage kinds], from counts [N, stage kinds, sections] and the values [N, sections] of one of each."""
+    return np.einsum("nks,ns->nk", counts, values)

@@ -1,65 +1,121 @@
-"""Peak memory on each GPU, for mixed precision with Adam. The allocator's fragmentation is not counted."""
+"""Peak memory on each GPU, for mixed precision with Adam. The allocator's fragmentation is not counted.
+
+For a stage with P parameters on each GPU, and r replicas of them, in bytes:
+
+    ZeRO   weights                gradients               optimizer
+    0      2 P                    4 P                     12 P
+    1      2 P                    4 P                     12 P / r
+    2      2 P                    4 P / r + unreduced     12 P / r
+    3      2 × those gathered     4 P / r + unreduced     12 P / r
+
+    activations = Σ over the stage's sections of (micro-batches in flight × the bytes that one of them stores)
+    temporaries = the most that any of its sections needs for a backward pass: what it recomputes, and one scratch
+
+A micro-batch is in flight from its forward pass to its backward pass. With m micro-batches, v chunks on each of p
+stages, and `later` stages after this one, the 1F1B schedule has
+
+    in flight = min(m, later + 1)                          if v = 1
+    in flight = min(m, (2 later + (v - 1) p + 1) / v)      if v > 1
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.job.layout import RECOMPUTE
-from kerbitat.cluster.step.candidates import Batch, Networks
-from kerbitat.cluster.transformer.layer import HALF_BYTES
+from kerbitat.cluster.job.layout import SHARD_GRADIENTS, SHARD_OPTIMIZER, SHARD_WEIGHTS
+from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, STAGE_KINDS, Candidates, sum_by_stage
+from kerbitat.cluster.step.layer_table import RECOMPUTE_FULL, LayerTable
+from kerbitat.cluster.transformer.kernels import FLOAT_BYTES, HALF_BYTES
 from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING, HEAD, SECTIONS
 from kerbitat.cost.costs import Floats
 
-KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")
-GRADIENT_BYTES = 4  # they add up in fp32
-OPTIMIZER_BYTES = 12  # fp32 weights and two moments
+MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")
+GRADIENT_BYTES = FLOAT_BYTES  # they add up in fp32
+OPTIMIZER_BYTES = 3 * FLOAT_BYTES  # fp32 weights and two moments
+_GATHERED_BLOCKS = 2  # under FSDP: the block at work, and the next
 
 
-def memory_of(batch: Batch) -> Floats:
-    """[N, KINDS] on the fullest stage."""
-    x, holds = batch.layouts, batch.holds
-    zero, units = x.sharding[:, None], batch.parameters.sum(-1)
-    whole = np.einsum("nks,ns->nk", holds, units)
-    shared = np.einsum("nks,ns->nk", holds, (batch.parameters / batch.replicas[:, None]).sum(-1))
-    # FSDP shards the fp32 weights. Its 16-bit ones exist only for the two ends, the block at work and the next.
-    gathered = np.einsum("nks,ns->nk", np.minimum(holds, 2), units)
-    unreduced = np.minimum(
-        GRADIENT_BYTES * (whole - shared), GRADIENT_BYTES * (np.minimum(holds, 1) * units[:, None]).max(-1)
+class _ModelState(NamedTuple):
+    """Bytes [N, stage kinds]."""
+
+    weights: Floats
+    gradients: Floats
+    optimizer: Floats
+
+
+class _MicroBatch(NamedTuple):
+    """Bytes [shards, sections, ways] of one micro-batch."""
+
+    stored: Floats  # from its forward pass to its backward pass
+    temporary: Floats  # what its backward pass needs besides
+
+
+def memory_of(candidates: Candidates) -> Floats:
+    """Bytes [N, MEMORY_KINDS] on the fullest stage."""
+    counts = candidates.section_counts
+    state = _model_state(candidates)
+
+    micro_batch = _micro_batch(candidates.table, candidates.job.model.hidden)
+    way = candidates.layouts.recompute
+    stored = micro_batch.stored[candidates.shard, :, way]  # [N, sections]
+    temporary = micro_batch.temporary[candidates.shard, :, way]
+    activations = sum_by_stage(counts * _in_flight(candidates), stored)
+    temporaries = ((counts > 0) * temporary[:, None]).max(-1)
+
+    by_stage = np.stack([state.weights, state.gradients, state.optimizer, activations, temporaries], axis=-1)
+    fullest = by_stage.sum(-1).argmax(-1)
+    return np.round(by_stage[np.arange(len(by_stage)), fullest])
+
+
+def _model_state(candidates: Candidates) -> _ModelState:
+    counts = candidates.section_counts
+    section_parameters = candidates.parameters.sum(-1)  # [N, sections]
+    whole = sum_by_stage(counts, section_parameters)
+    sharded = sum_by_stage(counts, candidates.sharded_parameters.sum(-1))
+    # FSDP shards the fp32 weights. Its 16-bit ones exist only for the embedding, the head and a few blocks.
+    gathered = sum_by_stage(np.minimum(counts, _GATHERED_BLOCKS), section_parameters)
+    # One section's gradients are whole until they have been scattered.
+    largest_section = ((counts > 0) * section_parameters[:, None]).max(-1)
+    unreduced = np.minimum(whole - sharded, largest_section)
+
+    zero = candidates.layouts.effective_zero[:, None]
+    return _ModelState(
+        weights=HALF_BYTES * np.where(zero == SHARD_WEIGHTS, gathered, whole),
+        gradients=GRADIENT_BYTES * np.where(zero >= SHARD_GRADIENTS, sharded + unreduced, whole),
+        optimizer=OPTIMIZER_BYTES * np.where(zero >= SHARD_OPTIMIZER, sharded, whole),
     )
-    stored, working = (
-        values[batch.shard, :, x.recompute] for values in _activations(batch.networks, batch.job.model.hidden)
-    )
-    kinds = np.stack(
-        [
-            HALF_BYTES * np.where(zero == 3, gathered, whole),
-            np.where(zero >= 2, GRADIENT_BYTES * shared + unreduced, GRADIENT_BYTES * whole),
-            OPTIMIZER_BYTES * np.where(zero >= 1, shared, whole),
-            np.einsum("nks,ns->nk", holds * _in_flight(batch), stored),
-            ((holds > 0) * working[:, None]).max(-1),
-        ],
-        axis=-1,
-    )
-    return np.round(kinds[np.arange(len(kinds)), kinds.sum(-1).argmax(-1)])
 
 
-def _activations(networks: Networks, hidden: int) -> tuple[Floats, Floats]:
-    """[S, sections, ways to recompute]: what a micro-batch keeps, and what its backward pass needs besides."""
-    made = networks.of_slots("stored_bytes")
-    kept = (made * networks.of_slots("stores"))[..., None]
-    stored, remade = networks.by_section(kept * ~networks.again), networks.by_section(kept * networks.again)
-    stored[:, BLOCK, RECOMPUTE.index("full")] = [
-        np.prod(shard.between(hidden)) * HALF_BYTES for shard in networks.shards
-    ]
-    scratch = networks.of_slots("scratch_bytes")
+def _micro_batch(table: LayerTable, hidden: int) -> _MicroBatch:
+    made = table.of_slots("stored_bytes")  # [shards, slots]
+    needed = (made * table.of_slots("stores"))[..., None]  # by the backward pass
+    stored = table.sum_by_section(needed * ~table.recomputed)
+    remade = table.sum_by_section(needed * table.recomputed)
+    # A block that is recomputed whole keeps only its input.
+    stored[:, BLOCK, RECOMPUTE_FULL] = [shard.between(hidden).elements * HALF_BYTES for shard in table.shards]
+
+    scratch = table.of_slots("scratch_bytes")
     scratch = np.where(np.isnan(scratch), made, scratch)
-    largest = np.stack([(scratch * (networks.section == section)).max(1) for section in range(len(SECTIONS))], axis=1)
-    return stored, remade + largest[..., None]
+    largest_scratch = (scratch[..., None] * table.in_section).max(axis=1)  # [shards, sections]
+    return _MicroBatch(stored, remade + largest_scratch[..., None])
 
 
-def _in_flight(batch: Batch) -> Floats:
-    """[N, kinds of stage, sections]: the micro-batches that have gone forward and not yet back."""
-    x, m = batch.layouts, batch.micro_batches[:, None]
-    pp, chunks = x.pp[:, None], x.interleave[:, None]
-    later = np.stack([x.pp - 1, np.where(x.pp > 2, x.pp - 2, x.pp - 1), 0 * x.pp], axis=-1)
-    blocks = np.minimum(m, np.where(chunks > 1, (2 * later + (chunks - 1) * pp + 1) / chunks, later + 1))
-    counts = np.empty((*blocks.shape, len(SECTIONS)))
-    counts[..., EMBEDDING], counts[..., BLOCK], counts[..., HEAD] = blocks, blocks, 1
-    return counts
+def _in_flight(candidates: Candidates) -> Floats:
+    """[N, stage kinds, sections]: the micro-batches that have gone forward and not yet back."""
+    layouts = candidates.layouts
+    later = np.empty((layouts.size, len(STAGE_KINDS)))
+    later[:, FIRST] = layouts.pp - 1
+    later[:, MIDDLE] = np.where(layouts.pp > 2, layouts.pp - 2, later[:, FIRST])  # the second stage, if it is no end
+    later[:, LAST] = 0
+
+    pp = layouts.pp[:, None]
+    chunks = layouts.interleave[:, None]
+    plain = later + 1
+    interleaved = (2 * later + (chunks - 1) * pp + 1) / chunks
+    on_stage = np.minimum(candidates.micro_batches[:, None], np.where(chunks > 1, interleaved, plain))
+
+    in_flight = np.empty((*on_stage.shape, len(SECTIONS)))
+    in_flight[..., EMBEDDING] = on_stage
+    in_flight[..., BLOCK] = on_stage
+    in_flight[..., HEAD] = 1  # its backward pass follows at once
+    return in_flight

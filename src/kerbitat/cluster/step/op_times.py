@@ -1,6 +1,7 @@
-"""The op costs of one GPU, each worked out once however many layouts use it."""
+"""The time of ops on one GPU, each worked out once however many layouts use it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,22 +9,38 @@ from kerbitat.cost import BASES, price_calls
 from kerbitat.cost.costs import Floats
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu
+from kerbitat.notices import UNCODED, Notice, distinct
 from kerbitat.record import Call
 
 
-class OpPrices:
+class OpCosts(NamedTuple):
+    """Of ops that are timed alone. Arrays are [calls]."""
+
+    time_us: Floats
+    memory_share: Floats  # of that time
+    flops: Floats
+    nbytes: Floats
+
+
+class OpTimes:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.notes: dict[str, None] = {}  # what the cost model had to assume, in order
-        self._known: dict[Call, list[float]] = {}
+        self.notices: list[Notice] = []  # what the cost model had to assume
+        self._known: dict[Call, list[float]] = {}  # the fields of OpCosts
 
-    def of(self, calls: Sequence[Call]) -> Floats:
-        """[4, calls]: microseconds, the share of them that memory takes, FLOPs and bytes."""
-        if new := list(dict.fromkeys(call for call in calls if call not in self._known)):
-            costs = price_calls(new, [self.gpu])
-            if (costs.basis == BASES.index("fallback")).any():
-                raise InputError("A layer of this job is too large to price. Lower its micro_batch or its sequence.")
-            rows = np.column_stack([costs.time_us[0], costs.memory_share[0], costs.flops, costs.nbytes])
-            self._known.update(zip(new, rows.tolist(), strict=True))
-            self.notes.update(dict.fromkeys(costs.notes[0]))
-        return np.array([self._known[call] for call in calls]).T
+    def of(self, calls: Sequence[Call]) -> OpCosts:
+        unknown = [call for call in calls if call not in self._known]
+        if unknown:
+            self._price(list(dict.fromkeys(unknown)))
+        rows = np.array([self._known[call] for call in calls])
+        return OpCosts(*rows.T)
+
+    def _price(self, calls: list[Call]) -> None:
+        costs = price_calls(calls, [self.gpu])
+        if (costs.basis == BASES.index("fallback")).any():
+            raise InputError("A layer of this job is too large to price. Lower its micro_batch or its sequence.")
+        only_gpu = 0
+        priced = OpCosts(costs.time_us[only_gpu], costs.memory_share[only_gpu], costs.flops, costs.nbytes)
+        self._known.update(zip(calls, np.column_stack(priced).tolist(), strict=True))
+        new_notices = [UNCODED(text=note) for note in costs.notes[only_gpu]]
+        self.notices = distinct(self.notices + new_notices)

@@ -1,107 +1,181 @@
-"""What each layer's passes ask of a GPU and its links, before any fitted constant of this package applies."""
+"""What each layer's passes ask of a GPU and its links, before any fitted constant of this package applies.
+
+A pass is a vector of QUANTITIES numbers, all of which add up over layers.
+
+A collective that is overlapped runs beside the kernels of its own layer and pass, and is hidden for only as long as
+they last:
+
+    hidden  = min(overlapped collectives, kernels)
+    exposed = all collectives - hidden
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.step.candidates import Batch
-from kerbitat.cluster.step.op_times import OpPrices
-from kerbitat.cluster.transformer.kernels import ARITHMETIC, KINDS
+from kerbitat.cluster.step.candidates import Candidates
+from kerbitat.cluster.step.op_times import OpTimes
+from kerbitat.cluster.transformer.kernels import ARITHMETIC_KINDS, KINDS
 from kerbitat.cluster.transformer.layer import GROUPS, Layer
-from kerbitat.cluster.transformer.whole_model import kernels_of
+from kerbitat.cluster.transformer.whole_model import backward_kernels, forward_kernels
 from kerbitat.cost.collectives import COLLECTIVES, collective_us, wire_share
 from kerbitat.cost.costs import Floats, Ints
-from kerbitat.gpus import Gpu
 from kerbitat.record import Call
 
+DIRECTIONS = range(2)
+FORWARD, BACKWARD = DIRECTIONS
+
+# The kinds of parallelism whose traffic is inside layers. A grid's rows and columns count as "tp".
 LINKS = ("tp", "cp", "ep")
-_LINK_OF = np.array([LINKS.index(group[:2]) for group in GROUPS])
+_LINK_OF_GROUP = np.array([LINKS.index(group.partition("_")[0]) for group in GROUPS])
 
-# The last axis of a pass. Times are in microseconds.
-DEVICE = slice(0, len(KINDS))
-MEMORY, LAUNCHES, FLOPS, MOVED, CALLS = range(DEVICE.stop, DEVICE.stop + 5)
-EXPOSED, HIDDEN, SENT = (
-    slice(start, start + len(LINKS)) for start in range(CALLS + 1, CALLS + 1 + 3 * len(LINKS), len(LINKS))
+# Where each quantity stands in a pass.
+KERNEL_US = slice(0, len(KINDS))  # by kind of kernel
+ARITHMETIC_US = slice(0, len(ARITHMETIC_KINDS))  # the first of those
+MEMORY_US = KERNEL_US.stop  # the part of the kernels' time that moving data takes
+LAUNCHES = MEMORY_US + 1
+FLOPS = LAUNCHES + 1
+MOVED_BYTES = FLOPS + 1
+COLLECTIVE_CALLS = MOVED_BYTES + 1
+EXPOSED_US = slice(COLLECTIVE_CALLS + 1, COLLECTIVE_CALLS + 1 + len(LINKS))  # by link, as are the next two
+HIDDEN_US = slice(EXPOSED_US.stop, EXPOSED_US.stop + len(LINKS))
+SENT_BYTES = slice(HIDDEN_US.stop, HIDDEN_US.stop + len(LINKS))
+QUANTITIES = SENT_BYTES.stop
+
+TINY_US = 1e-9  # stands in for a time of zero in a divisor
+
+# An Exchange as a record. `collective` and `group` are indices into their lists.
+_EXCHANGE = np.dtype(
+    [("count", float), ("nbytes", float), ("collective", int), ("group", int), ("direction", int), ("overlapped", bool)]
 )
-WIDTH = SENT.stop
 
 
-def strain_of(gpu: Gpu) -> float:
-    """Peak 16-bit TFLOP/s for each watt, kept within the range of the GPUs whose long runs are published."""
-    return min(max(gpu.fp16_tflops / gpu.tdp_w, 0.75), 2.25)
+class _UsedLayers(NamedTuple):
+    layers: list[Layer]  # each distinct one once
+    layer_index: Ints  # [shards, slots] into `layers`
 
 
-def _used(batch: Batch, shards: Ints) -> tuple[list[Layer], Ints]:
-    """The distinct layers of some shards, and each slot's index into them."""
-    slots = batch.networks.layer[shards]
-    used, inverse = np.unique(slots, return_inverse=True)
-    return [batch.networks.layers[i] for i in used], inverse.reshape(slots.shape)
+def passes_of(candidates: Candidates) -> Floats:
+    """[N, slots, directions, QUANTITIES]."""
+    used = _used_layers(candidates, candidates.shard)
+    passes = _kernel_passes(used.layers, candidates.op_times)[used.layer_index]
+    _add_exchanges(passes, used, candidates)
+    _expose_what_outlasts_the_kernels(passes)
+    return passes
 
 
-def kernels_on_device(batch: Batch, shards: Ints) -> Floats:
-    """[shards, slots, forward and backward, WIDTH], with no communication."""
-    layers, slots = _used(batch, shards)
-    return _on_device(layers, batch.prices)[slots]
+def passes_without_traffic(candidates: Candidates, shards: Ints) -> Floats:
+    """[shards, slots, directions, QUANTITIES] for some rows of the layer table."""
+    used = _used_layers(candidates, shards)
+    return _kernel_passes(used.layers, candidates.op_times)[used.layer_index]
 
 
-def passes_of(batch: Batch) -> Floats:
-    """[N, slots, forward and backward, WIDTH]."""
-    values, (layers, slots) = kernels_on_device(batch, batch.shard), _used(batch, batch.shard)
-    _add_exchanges(values, _exchange_table(layers)[slots], batch)
-    return values
+def _used_layers(candidates: Candidates, shards: Ints) -> _UsedLayers:
+    in_table = candidates.table.layer_index[shards]
+    used, renumbered = np.unique(in_table, return_inverse=True)
+    layers = [candidates.table.layers[index] for index in used]
+    return _UsedLayers(layers, renumbered.reshape(in_table.shape))
 
 
-def _on_device(layers: Sequence[Layer], prices: OpPrices) -> Floats:
-    index: dict[Call, int] = {}
-    rows = [
-        (2 * position + backward, index.setdefault(kernel.call, len(index)), KINDS.index(kernel.kind), kernel.runs)
-        for position, layer in enumerate(layers)
-        for backward, kernels in enumerate(kernels_of(layer))
-        for kernel in kernels
-    ]
-    table = np.array(rows)
-    (owner, call, kind), runs = table[:, :3].astype(int).T, table[:, 3]
-    time_us, memory_share, flops, nbytes = prices.of(list(index))[:, call]
+def _kernel_passes(layers: Sequence[Layer], op_times: OpTimes) -> Floats:
+    """[layers, directions, QUANTITIES]."""
+    all_passes = []
+    for layer in layers:
+        all_passes += [forward_kernels(layer), backward_kernels(layer)]
+
+    index_of_call: dict[Call, int] = {}
+    # These four have an item for each kernel of each pass.
+    pass_indices = []
+    call_indices = []
+    kinds = []
+    run_counts = []
+    for pass_index, kernels in enumerate(all_passes):
+        for kernel in kernels:
+            pass_indices.append(pass_index)
+            call_indices.append(index_of_call.setdefault(kernel.call, len(index_of_call)))
+            kinds.append(KINDS.index(kernel.kind))
+            run_counts.append(kernel.runs)
+    owner = np.array(pass_indices)
+    call = np.array(call_indices)
+    kind = np.array(kinds)
+    runs = np.array(run_counts, dtype=float)
+
+    costs = op_times.of(list(index_of_call))
+    time_us = costs.time_us[call]
     # A kernel with no arithmetic to speak of is all data movement, whether DRAM or its SMs set the pace.
-    memory_us = time_us * np.where(kind < len(ARITHMETIC), memory_share, 1.0)
-    values = np.zeros((2 * len(layers), WIDTH))
-    for column, amount in ((kind, time_us), (MEMORY, memory_us), (LAUNCHES, 1), (FLOPS, flops), (MOVED, nbytes)):
-        np.add.at(values, (owner, column), runs * amount)
-    return values.reshape(len(layers), 2, WIDTH)
+    memory_us = time_us * np.where(kind < len(ARITHMETIC_KINDS), costs.memory_share[call], 1.0)
+
+    passes = np.zeros((len(all_passes), QUANTITIES))
+    np.add.at(passes, (owner, KERNEL_US.start + kind), runs * time_us)
+    np.add.at(passes[:, MEMORY_US], owner, runs * memory_us)
+    np.add.at(passes[:, LAUNCHES], owner, runs)
+    np.add.at(passes[:, FLOPS], owner, runs * costs.flops[call])
+    np.add.at(passes[:, MOVED_BYTES], owner, runs * costs.nbytes[call])
+    return passes.reshape(len(layers), len(DIRECTIONS), QUANTITIES)
 
 
-def _exchange_table(layers: Sequence[Layer]) -> Floats:
-    """[layers, exchanges, 6], padded with exchanges whose count is 0."""
-    table = np.zeros((len(layers), max(len(layer.exchanges) for layer in layers), 6))
-    for position, layer in enumerate(layers):
-        for i, e in enumerate(layer.exchanges):
-            kinds = COLLECTIVES.index(e.collective), GROUPS.index(e.group)
-            table[position, i] = e.count, e.nbytes, *kinds, bool(e.backward), bool(e.overlapped)
-    return table
+def _exchange_records(layers: Sequence[Layer]) -> np.ndarray:
+    """[layers, exchanges] of _EXCHANGE, padded with exchanges whose count is 0."""
+    most_exchanges = max(len(layer.exchanges) for layer in layers)
+    records = np.zeros((len(layers), most_exchanges), dtype=_EXCHANGE)
+    for row, layer in enumerate(layers):
+        for column, exchange in enumerate(layer.exchanges):
+            records[row, column] = (
+                exchange.count,
+                exchange.nbytes,
+                COLLECTIVES.index(exchange.collective),
+                GROUPS.index(exchange.group),
+                BACKWARD if exchange.backward else FORWARD,
+                bool(exchange.overlapped),
+            )
+    return records
 
 
-def _add_exchanges(values: Floats, table: Floats, batch: Batch) -> None:
-    x, cluster = batch.layouts, batch.job.cluster
-    layout, slot, _ = found = np.nonzero(table[..., 0])
-    count, nbytes = table[found][:, :2].T
-    collective, group, backward, overlapped = table[found][:, 2:].astype(int).T
-    inside = x.in_domain(cluster.per_domain)
-    gpus = np.stack([x.tp, x.tp // x.tp_rows, x.tp_rows, x.cp, x.ep])[group, layout]
-    together = np.stack([inside[name] for name in GROUPS])[group, layout]
-    time_us, sent = np.zeros((2, len(count)))
-    for code in np.unique(collective):
-        name, own = COLLECTIVES[code], collective == code
-        time_us[own] = count[own] * collective_us(name, nbytes[own], gpus[own], cluster.fabric, together[own])
-        sent[own] = count[own] * nbytes[own] * wire_share(name, gpus[own])
-    link = _LINK_OF[group]
-    # Frameworks can overlap a gather or a scatter with its product, but not an all-reduce.
-    asked = (x.tp_overlap > 0) & ((x.sequence_parallel > 0) | (x.tp_rows > 1))
-    beside = (overlapped > 0) | (asked[layout] & (link == LINKS.index("tp")))
-    np.add.at(values, (layout, slot, backward, np.where(beside, HIDDEN.start, EXPOSED.start) + link), time_us)
-    np.add.at(values, (layout, slot, backward, SENT.start + link), sent)
-    np.add.at(values[..., CALLS], (layout, slot, backward), count * (gpus > 1))
-    # Only as much is hidden as the layer's own kernels last.
-    offered = values[..., HIDDEN].sum(-1, keepdims=True)
-    beyond = np.maximum(0, 1 - values[..., DEVICE].sum(-1, keepdims=True) / np.maximum(offered, 1e-9))
-    values[..., EXPOSED] += values[..., HIDDEN] * beyond
-    values[..., HIDDEN] *= 1 - beyond
+def _add_exchanges(passes: Floats, used: _UsedLayers, candidates: Candidates) -> None:
+    """In place. Each exchange of each layout is one item of the flat arrays here."""
+    layouts = candidates.layouts
+    cluster = candidates.job.cluster
+    records = _exchange_records(used.layers)
+    layout, slot, column = np.nonzero(records["count"][used.layer_index])
+    exchanges = records[used.layer_index[layout, slot], column]
+    count = exchanges["count"]
+    nbytes = exchanges["nbytes"]
+    group = exchanges["group"]
+    direction = exchanges["direction"]
+
+    group_sizes = {
+        "tp": layouts.tp,
+        "tp_row": layouts.tp_columns,  # a row has one GPU in each column
+        "tp_column": layouts.tp_rows,
+        "cp": layouts.cp,
+        "ep": layouts.ep,
+    }
+    in_domain = layouts.in_domain(cluster.per_domain)
+    gpus = np.stack([group_sizes[name] for name in GROUPS])[group, layout]
+    per_domain = np.stack([getattr(in_domain, name) for name in GROUPS])[group, layout]
+
+    time_us = np.zeros(len(exchanges))
+    sent_bytes = np.zeros(len(exchanges))
+    for collective in np.unique(exchanges["collective"]):
+        name = COLLECTIVES[collective]
+        own = exchanges["collective"] == collective
+        time_us[own] = count[own] * collective_us(name, nbytes[own], gpus[own], cluster.fabric, per_domain[own])
+        sent_bytes[own] = count[own] * nbytes[own] * wire_share(name, gpus[own])
+
+    link = _LINK_OF_GROUP[group]
+    overlaps_tp = (layouts.tp_overlap > 0) & layouts.tp_can_overlap
+    overlapped = exchanges["overlapped"] | (overlaps_tp[layout] & (link == LINKS.index("tp")))
+    time_column = np.where(overlapped, HIDDEN_US.start, EXPOSED_US.start) + link
+    np.add.at(passes, (layout, slot, direction, time_column), time_us)
+    np.add.at(passes, (layout, slot, direction, SENT_BYTES.start + link), sent_bytes)
+    np.add.at(passes[..., COLLECTIVE_CALLS], (layout, slot, direction), count * (gpus > 1))
+
+
+def _expose_what_outlasts_the_kernels(passes: Floats) -> None:
+    """In place. Each link loses the same share of its hidden time."""
+    kernel_us = passes[..., KERNEL_US].sum(-1, keepdims=True)
+    overlapped_us = passes[..., HIDDEN_US].sum(-1, keepdims=True)
+    exposed_share = np.maximum(0, 1 - kernel_us / np.maximum(overlapped_us, TINY_US))
+    passes[..., EXPOSED_US] += passes[..., HIDDEN_US] * exposed_share
+    passes[..., HIDDEN_US] *= 1 - exposed_share

@@ -1,142 +1,237 @@
-"""From loads to the time of a step. Every fitted constant of this package applies here, and nowhere else."""
+"""From a workload to the time of a step. The fitted constants, named here as in `constants.py`, apply nowhere else.
 
-import json
-from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
+A pass. The host runs ahead of the GPU, so the slower of the two rules; when they are close, each waits now and then.
+
+    busy = kernels + collective × exposed traffic + hidden_share × hidden traffic
+    host = (launch_us × kernels launched + call_us × collectives) / host_speed
+    pass = (busy^q + host^q)^(1/q),  with q = 1 + sharpness
+
+Overlap. Traffic outside the layers may have a window of computing to run beside. What is hidden there still takes SMs
+and bandwidth.
+
+    hidden = min(collective × traffic, window)
+    delay  = (collective × traffic - hidden) + hidden × hidden_share / collective
+
+The pipeline, on the 1F1B schedule. Stage i takes t_i for both passes of a micro-batch, with its delays by sends and
+FSDP. The slowest stage runs all m micro-batches. Filling and draining cost one on each other stage, and a stage that
+is cut into v interleaved chunks passes work on v times as soon.
+
+    pipeline = m × max(t_i) + bubble,  with bubble = (Σ t_i - max(t_i)) / v
+
+The step. It lasts as long as the slowest of its n GPUs, and the largest of n normal draws is near √(2 ln n).
+
+    step = (pipeline + delay by summing gradients + optimizer) × (1 + gpu_spread × √(2 ln n))
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Batch
-from kerbitat.cluster.step.passes import CALLS, DEVICE, EXPOSED, HIDDEN, LAUNCHES, MEMORY, kernels_on_device, strain_of
-from kerbitat.cluster.step.workload import AGAIN, BACKWARD, FORWARD, Loads
+from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates
+from kerbitat.cluster.step.constants import Constants
+from kerbitat.cluster.step.passes import (
+    BACKWARD,
+    COLLECTIVE_CALLS,
+    EXPOSED_US,
+    FORWARD,
+    HIDDEN_US,
+    KERNEL_US,
+    LAUNCHES,
+    MEMORY_US,
+    TINY_US,
+    passes_without_traffic,
+)
+from kerbitat.cluster.step.workload import REPEATED_FORWARD, Workload, tflops_per_watt
 from kerbitat.cluster.transformer.kernels import KINDS
 from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING
 from kerbitat.cost.costs import Floats, Ints
 
-CONSTANTS_FILE = Path(__file__).parents[1] / "constants.json"
-CAUSES = (
-    "compute", "memory", "recompute", "host", "tensor_parallel", "context_parallel", "expert_parallel",
-    "pipeline_sends", "pipeline_bubble", "data_parallel", "optimizer", "stragglers",
-)  # fmt: skip
+_LAYER_CAUSES = ("compute", "memory", "recompute", "host", "tensor_parallel", "context_parallel", "expert_parallel")
+CAUSES = (*_LAYER_CAUSES, "pipeline_sends", "pipeline_bubble", "data_parallel", "optimizer", "stragglers")
 
-Constants = Mapping[str, float]
-
-
-@cache
-def fitted() -> Constants:
-    constants: Constants = json.loads(CONSTANTS_FILE.read_text(encoding="utf-8"))
-    return constants
+# Ops are timed in bursts. In a long run a GPU is held to its power limit, the more so the higher its peak.
+# FlashAttention stays too far below the newer GPUs' peaks to reach that limit, as do the kinds after it.
+_THROTTLED = slice(0, KINDS.index("flash_attention"))
+_UNTHROTTLED = slice(_THROTTLED.stop, len(KINDS))
 
 
 class Timing(NamedTuple):
     causes_us: Floats  # [N, CAUSES]
-    slowest: Ints  # the kind of stage that sets the pace
-    sections_us: Floats  # [N, sections, forward and backward] for one micro-batch
-    waits_us: Floats  # [N, kinds of stage, forward and backward] for sends and FSDP, in one micro-batch
+    slowest: Ints  # [N] the kind of stage that sets the pace
+    sections_us: Floats  # [N, sections, directions] for one micro-batch
+    delays_us: Floats  # [N, stage kinds, directions] by sends and FSDP, in one micro-batch
 
     @property
     def step_us(self) -> Floats:
         return self.causes_us.sum(-1)
 
 
-def busy_us(passes: Floats, strain: Floats | float, c: Constants) -> tuple[Floats, Floats, Floats]:
-    """The time of passes [..., passes.WIDTH] on the GPU: in arithmetic, in memory, and on each kind of link."""
-    alone = passes[..., DEVICE]
-    factors, hot = np.array([c[kind] for kind in KINDS]), KINDS.index("flash_attention")
-    # Ops are timed in bursts. In a long run a GPU is held to its power limit, the more so the higher its peak.
-    # FlashAttention stays too far below the newer GPUs' peaks to reach that limit.
-    device = strain ** c["throttling"] * (alone[..., :hot] @ factors[:hot]) + alone[..., hot:] @ factors[hot:]
-    device += c["gap_us"] * passes[..., LAUNCHES]
-    memory = device * passes[..., MEMORY] / np.maximum(alone.sum(-1), 1e-9)
-    # A collective waits for its group's slowest GPU, and one that is hidden still takes SMs and bandwidth.
-    links = c["collective"] * passes[..., EXPOSED] + c["hidden_share"] * passes[..., HIDDEN]
-    return device - memory, memory, links
+class Busy(NamedTuple):
+    """The GPU's time for some passes."""
+
+    compute_us: Floats  # [...]
+    memory_us: Floats  # [...] that the arithmetic does not hide
+    links_us: Floats  # [..., LINKS]
 
 
-def _sections(loads: Loads, c: Constants) -> tuple[Floats, Floats]:
-    """[C, sections, the first seven CAUSES], and their sum for the forward and the backward pass."""
-    work = loads.work
-    compute, memory, links = busy_us(work, loads.strain[:, None, None], c)
-    busy = compute + memory + links.sum(-1)
-    host = (c["launch_us"] * work[..., LAUNCHES] + c["call_us"] * work[..., CALLS]) / loads.host_speed[:, None, None]
-    # The host runs ahead of the GPU, so the slower of the two rules; when they are close, each waits now and then.
-    power = 1 + c["sharpness"]
-    larger, smaller = np.maximum(busy, host), np.minimum(busy, host)
-    wall = larger * (1 + (smaller / np.maximum(larger, 1e-9)) ** power) ** (1 / power)
-    once = compute[..., :AGAIN].sum(-1), memory[..., :AGAIN].sum(-1)
-    causes = np.stack([*once, (compute + memory)[..., AGAIN], (wall - busy).sum(-1)], axis=-1)
-    passes = np.stack([wall[..., FORWARD], wall[..., BACKWARD] + wall[..., AGAIN]], axis=-1)
-    return np.concatenate([causes, links.sum(-2)], axis=-1), passes
+class _SectionTimes(NamedTuple):
+    """For one micro-batch."""
+
+    by_cause_us: Floats  # [N, sections, _LAYER_CAUSES]
+    by_direction_us: Floats  # [N, sections, directions]; what is recomputed counts as backward
 
 
-def _beside(traffic_us: Floats, window_us: Floats, c: Constants) -> Floats:
-    """What traffic adds to the step when it may run beside `window_us` of computing."""
-    hidden = np.minimum(c["collective"] * traffic_us, window_us)
-    return c["collective"] * traffic_us - hidden * (1 - c["hidden_share"] / c["collective"])
+def timing_of(workload: Workload, constants: Constants) -> Timing:
+    sections = _section_times(workload, constants)
+    # These three are [N, stage kinds, directions], for one micro-batch.
+    layers_us = workload.section_counts @ sections.by_direction_us
+    fsdp_us = _fsdp_delay_us(workload, layers_us, constants)
+    sends_us = _send_delay_us(workload, layers_us, constants)
 
+    stage_us = (layers_us + fsdp_us + sends_us).sum(-1)
+    slowest = stage_us.argmax(-1)
+    on_slowest = (np.arange(len(slowest)), slowest)
+    micro_batches = workload.micro_batches
 
-def _fsdp_us(loads: Loads, stages_us: Floats, c: Constants) -> Floats:
-    """[N, kinds of stage, 2] in each micro-batch. Nothing can hide the first gather, or the last scatter."""
-    added, rows = np.zeros_like(stages_us), np.flatnonzero(loads.scatter_us.any(-1))
-    holds, units = loads.holds[rows], np.stack([loads.gather_us[rows], loads.scatter_us[rows]], axis=-1)
-    bare = np.minimum(holds[..., [EMBEDDING, BLOCK]], 1) @ units[:, [EMBEDDING, BLOCK]]
-    traffic = (holds @ units).cumsum(-1)  # the backward pass gathers again
-    added[rows] = c["collective"] * bare + _beside(
-        traffic - bare, (stages_us * loads.dp_overlap[:, None, None])[rows], c
-    )
-    return added
-
-
-def _synchronise_us(loads: Loads, stage_us: Floats, c: Constants) -> Floats:
-    """Gradients are reduced beside the last backward pass, and weights gathered beside the first forward one. With
-    interleaving, all chunks but one are done some micro-batches before the end."""
-    early = np.maximum(1, loads.pp * (1 - 1 / loads.interleave))
-    traffic = np.stack([loads.regather_us, loads.reduce_us], axis=-1)
-    bare = traffic / loads.buckets[:, None]
-    rest = _beside(traffic - bare, stage_us * (early * loads.dp_overlap)[:, None], c)
-    return (c["collective"] * bare + rest).sum(-1) + c["collective"] * loads.tied_us
-
-
-def timing_of(loads: Loads, c: Constants) -> Timing:
-    causes, sections = (values[loads.cut] for values in _sections(loads, c))
-    rows, m, pp, chunks = np.arange(len(loads.cut)), loads.micro_batches, loads.pp, loads.interleave
-    stages = loads.holds @ sections
-    fsdp = _fsdp_us(loads, stages, c)
-    # Each chunk sends once in each direction. Only an interleaved schedule has other work to do meanwhile.
-    window = stages * ((chunks > 1) & (loads.dp_overlap > 0))[:, None, None]
-    sends = _beside((chunks * loads.send_us)[:, None, None], window, c)
-    each = (stages + fsdp + sends).sum(-1)
-    slowest = each.argmax(-1)
-
-    # The slowest stage runs every micro-batch; filling and draining the pipeline costs one on each other stage.
-    blocks = loads.holds[..., BLOCK]
-    spare = blocks[:, FIRST] + blocks[:, LAST] + (pp - 2) * blocks[:, MIDDLE] - loads.layers
-    through = each[:, FIRST] + each[:, LAST] + (pp - 2) * each[:, MIDDLE] - spare * sections[:, BLOCK].sum(-1)
-    bubble = np.where(pp > 1, (through - each[rows, slowest]) / chunks, 0)
-
-    parts = np.column_stack(
+    layer_causes_us = np.einsum("ns,nsc->nc", workload.section_counts[on_slowest], sections.by_cause_us)
+    block_us = sections.by_direction_us[:, BLOCK].sum(-1)
+    gradient_sync_us = _gradient_sync_delay_us(workload, layers_us[on_slowest], constants)
+    causes_us = np.column_stack(
         [
-            m[:, None] * np.einsum("ns,nsc->nc", loads.holds[rows, slowest], causes),
-            m * sends[rows, slowest].sum(-1),
-            bubble,
-            m * fsdp[rows, slowest].sum(-1) + _synchronise_us(loads, stages[rows, slowest], c),
-            c["streaming"] * loads.optimizer_us,
+            micro_batches[:, None] * layer_causes_us,
+            micro_batches * sends_us[on_slowest].sum(-1),  # pipeline_sends
+            _bubble_us(workload, stage_us, block_us),  # pipeline_bubble
+            micro_batches * fsdp_us[on_slowest].sum(-1) + gradient_sync_us,  # data_parallel
+            constants["streaming"] * workload.optimizer_us,  # optimizer
         ]
     )
-    # A step lasts as long as its slowest GPU, and the largest of n normal draws is near sqrt(2 ln n).
-    stragglers = parts.sum(-1) * c["gpu_spread"] * np.sqrt(2 * np.log(loads.gpus))
-    return Timing(np.column_stack([parts, stragglers]), slowest, sections, fsdp + sends)
+    stragglers_us = causes_us.sum(-1) * constants["gpu_spread"] * np.sqrt(2 * np.log(workload.gpus))
+    return Timing(np.column_stack([causes_us, stragglers_us]), slowest, sections.by_direction_us, fsdp_us + sends_us)
 
 
-def floor_us(batch: Batch, c: Constants) -> Floats:
-    """No step is shorter than its blocks' kernels and their bubble. This is quick, and holds for every placement."""
-    x, networks = batch.layouts, batch.networks
-    shards, shard = np.unique(batch.shard, return_inverse=True)
-    compute, memory, _ = busy_us(kernels_on_device(batch, shards), strain_of(batch.job.cluster.gpu), c)
-    passes = (compute + memory) * (networks.section[shards] == BLOCK)[..., None]
-    block = passes.sum((1, 2))[:, None] + (passes[..., FORWARD, None] * networks.again[shards]).sum(1)
-    fullest = np.maximum(np.maximum(x.first, x.last), x.middle * (x.pp > 2))
-    blocks = (batch.micro_batches - 1 / x.interleave) * fullest + batch.job.model.layers / x.interleave
-    return blocks * block[shard, x.recompute]
+def busy_of(passes: Floats, gpu_tflops_per_watt: Floats | float, constants: Constants) -> Busy:
+    """`passes` is [..., QUANTITIES]."""
+    alone_us = passes[..., KERNEL_US]
+    factors = np.array([constants[kind] for kind in KINDS])
+    throttling = gpu_tflops_per_watt ** constants["throttling"]
+    kernel_us = throttling * (alone_us[..., _THROTTLED] @ factors[_THROTTLED])
+    kernel_us += alone_us[..., _UNTHROTTLED] @ factors[_UNTHROTTLED]
+    kernel_us += constants["gap_us"] * passes[..., LAUNCHES]
+    memory_us = kernel_us * passes[..., MEMORY_US] / np.maximum(alone_us.sum(-1), TINY_US)
+    links_us = constants["collective"] * passes[..., EXPOSED_US] + constants["hidden_share"] * passes[..., HIDDEN_US]
+    return Busy(kernel_us - memory_us, memory_us, links_us)
+
+
+def _section_times(workload: Workload, constants: Constants) -> _SectionTimes:
+    # Times are [variants, sections, directions and REPEATED_FORWARD] here.
+    passes = workload.section_passes
+    busy = busy_of(passes, workload.tflops_per_watt[:, None, None], constants)
+    kernel_us = busy.compute_us + busy.memory_us
+    busy_us = kernel_us + busy.links_us.sum(-1)
+    host_us = constants["launch_us"] * passes[..., LAUNCHES] + constants["call_us"] * passes[..., COLLECTIVE_CALLS]
+    host_us /= workload.host_speed[:, None, None]
+    pass_us = _smooth_maximum(busy_us, host_us, 1 + constants["sharpness"])
+
+    compute = busy.compute_us[..., FORWARD] + busy.compute_us[..., BACKWARD]
+    memory = busy.memory_us[..., FORWARD] + busy.memory_us[..., BACKWARD]
+    recompute = kernel_us[..., REPEATED_FORWARD]
+    host = (pass_us - busy_us).sum(-1)
+    by_link = busy.links_us.sum(-2)
+    by_cause = np.concatenate([np.stack([compute, memory, recompute, host], axis=-1), by_link], axis=-1)
+
+    forward = pass_us[..., FORWARD]
+    backward = pass_us[..., BACKWARD] + pass_us[..., REPEATED_FORWARD]
+    by_direction = np.stack([forward, backward], axis=-1)
+    return _SectionTimes(by_cause[workload.variant], by_direction[workload.variant])
+
+
+def _smooth_maximum(one_us: Floats, other_us: Floats, power: float) -> Floats:
+    """(one^power + other^power)^(1/power), in a form that cannot overflow."""
+    larger = np.maximum(one_us, other_us)
+    ratio = np.minimum(one_us, other_us) / np.maximum(larger, TINY_US)
+    return larger * (1 + ratio**power) ** (1 / power)
+
+
+def _overlapped_delay_us(traffic_us: Floats, window_us: Floats, constants: Constants) -> Floats:
+    """What traffic adds to the step when it may run beside `window_us` of computing."""
+    in_run_us = constants["collective"] * traffic_us
+    hidden_us = np.minimum(in_run_us, window_us)
+    saved_share = 1 - constants["hidden_share"] / constants["collective"]
+    return in_run_us - hidden_us * saved_share
+
+
+def _fsdp_delay_us(workload: Workload, layers_us: Floats, constants: Constants) -> Floats:
+    """[N, stage kinds, directions] in each micro-batch."""
+    with_fsdp = np.flatnonzero(workload.fsdp_scatter_us.any(-1))
+    counts = workload.section_counts[with_fsdp]
+    # Each section is gathered going forward, and scattered going backward.
+    section_us = np.stack([workload.fsdp_gather_us[with_fsdp], workload.fsdp_scatter_us[with_fsdp]], axis=-1)
+    traffic_us = counts @ section_us
+    traffic_us[..., BACKWARD] += traffic_us[..., FORWARD]  # the backward pass gathers again
+
+    # Nothing can hide the first gathers or the last scatters: those of the embedding and of one block.
+    opening = [EMBEDDING, BLOCK]
+    exposed_us = np.minimum(counts[..., opening], 1) @ section_us[:, opening]
+    window_us = layers_us[with_fsdp] * workload.dp_overlap[with_fsdp, None, None]
+    rest_us = _overlapped_delay_us(traffic_us - exposed_us, window_us, constants)
+
+    delay_us = np.zeros_like(layers_us)
+    delay_us[with_fsdp] = constants["collective"] * exposed_us + rest_us
+    return delay_us
+
+
+def _send_delay_us(workload: Workload, layers_us: Floats, constants: Constants) -> Floats:
+    """[N, stage kinds, directions] in each micro-batch. Each chunk sends once in each direction."""
+    traffic_us = workload.interleave * workload.send_us
+    # Only an interleaved schedule has other work to do meanwhile.
+    overlaps = (workload.interleave > 1) & (workload.dp_overlap > 0)
+    return _overlapped_delay_us(traffic_us[:, None, None], layers_us * overlaps[:, None, None], constants)
+
+
+def _gradient_sync_delay_us(workload: Workload, layers_us: Floats, constants: Constants) -> Floats:
+    """[N] in each step. `layers_us` is [N, directions] for one micro-batch.
+
+    Weights are gathered beside the first forward pass, and gradients reduced beside the last backward one, but for one
+    bucket of each. With interleaving, all chunks but one are done some micro-batches before the end.
+    """
+    traffic_us = np.stack([workload.regather_us, workload.reduce_us], axis=-1)
+    exposed_us = traffic_us / workload.buckets[:, None]
+    micro_batches_beside = np.maximum(1, workload.pp * (1 - 1 / workload.interleave))
+    window_us = layers_us * (micro_batches_beside * workload.dp_overlap)[:, None]
+    rest_us = _overlapped_delay_us(traffic_us - exposed_us, window_us, constants)
+    delay_us = constants["collective"] * exposed_us + rest_us
+    return delay_us.sum(-1) + constants["collective"] * workload.tied_us
+
+
+def _bubble_us(workload: Workload, stage_us: Floats, block_us: Floats) -> Floats:
+    """[N]. `stage_us` is [N, stage kinds] and `block_us` is [N], both for one micro-batch."""
+
+    def over_all_stages(by_kind: Floats) -> Floats:
+        return by_kind[:, FIRST] + by_kind[:, LAST] + (workload.pp - 2) * by_kind[:, MIDDLE]
+
+    # That takes every middle stage as the fullest one, which may count more blocks than the model has.
+    surplus_blocks = over_all_stages(workload.section_counts[..., BLOCK]) - workload.layers
+    all_stages_us = over_all_stages(stage_us) - surplus_blocks * block_us
+    other_stages_us = all_stages_us - stage_us.max(-1)
+    return np.where(workload.pp > 1, other_stages_us / workload.interleave, 0)
+
+
+def lower_bound_us(candidates: Candidates, constants: Constants) -> Floats:
+    """[N]: the pipeline's time with nothing but the blocks' kernels. This is quick, and holds for every placement."""
+    layouts = candidates.layouts
+    table = candidates.table
+    shards, shard_of_layout = np.unique(candidates.shard, return_inverse=True)
+    passes = passes_without_traffic(candidates, shards)
+    busy = busy_of(passes, tflops_per_watt(candidates.job.cluster.gpu), constants)
+    in_block = table.section[shards] == BLOCK
+    kernel_us = (busy.compute_us + busy.memory_us) * in_block[..., None]  # [shards, slots, directions]
+    once_us = kernel_us.sum(axis=(1, 2))
+    repeated_us = (kernel_us[..., FORWARD, None] * table.recomputed[shards]).sum(axis=1)  # [shards, ways]
+    block_us = (once_us[:, None] + repeated_us)[shard_of_layout, layouts.recompute]
+
+    middle_blocks = layouts.middle_blocks * (layouts.pp > 2)
+    fullest = np.maximum(np.maximum(layouts.first_blocks, layouts.last_blocks), middle_blocks)
+    # The pipeline's formula, counted in blocks: m × fullest + (layers - fullest) / v.
+    chunks = layouts.interleave
+    blocks = (candidates.micro_batches - 1 / chunks) * fullest + candidates.job.model.layers / chunks
+    return blocks * block_us

@@ -1,161 +1,153 @@
 """All that a step's time depends on, as arrays that hold no fitted constant of this package.
 
-Fitting works these out once for each measured run, and joins runs of different jobs into one set of arrays.
+Fitting works these out once for each measured run, and joins runs of different jobs into one Workload.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.step.candidates import Batch, Mask, distinct
+from kerbitat.cluster.common.arrays import group_rows
+from kerbitat.cluster.job.layout import RECOMPUTE, SHARD_GRADIENTS, SHARD_OPTIMIZER
+from kerbitat.cluster.step.candidates import Candidates, sum_by_stage
 from kerbitat.cluster.step.memory import GRADIENT_BYTES
-from kerbitat.cluster.step.passes import passes_of, strain_of
-from kerbitat.cluster.transformer.kernels import sweep
-from kerbitat.cluster.transformer.layer import HALF_BYTES
-from kerbitat.cluster.transformer.whole_model import SECTIONS
-from kerbitat.cost.collectives import collective_us, wire_share
+from kerbitat.cluster.step.passes import BACKWARD, FORWARD, passes_of
+from kerbitat.cluster.step.traffic import pipeline_traffic, replica_traffic
+from kerbitat.cluster.transformer.kernels import FLOAT_COPY_BYTES, elementwise
 from kerbitat.cost.costs import Floats, Ints
+from kerbitat.gpus import Gpu
 
-FORWARD, BACKWARD, AGAIN = range(3)
-# For each parameter that a GPU updates: the gradient's norm and clipping (12), Adam (28) and the 16-bit copy (6).
-_UPDATE_BYTES = 46
+REPEATED_FORWARD = BACKWARD + 1  # a section's third pass: what it recomputes
+
+# Read and written for each parameter that a GPU updates.
+_CLIPPING_BYTES = 12  # the gradient is read for its norm, and read and written to scale it
+_ADAM_BYTES = 28  # the gradient is read; the weight and two moments are read and written
+_HALF_COPY_BYTES = 6  # the weight is read, and its 16-bit copy written
+_UPDATE_BYTES = _CLIPPING_BYTES + _ADAM_BYTES + _HALF_COPY_BYTES
+_LARGE_KERNEL_ELEMENTS = 2**28  # chosen: enough that its start takes no share of its time
+
+# The range of the GPUs whose long runs are published.
+_LEAST_TFLOPS_PER_WATT = 0.75
+_MOST_TFLOPS_PER_WATT = 2.25
 
 
-class Loads(NamedTuple):
-    """Arrays are [N] unless marked, and times are in microseconds."""
+class Workload(NamedTuple):
+    """Arrays are [N] unless marked. Layouts whose layers take the same time share one variant."""
 
-    work: Floats  # [C, sections, passes, passes.WIDTH] for one micro-batch
-    host_speed: Floats  # [C]
-    strain: Floats  # [C], as `passes.strain_of`
-    cut: Ints  # each layout's index into `work`
+    section_passes: Floats  # [variants, sections, directions and REPEATED_FORWARD, QUANTITIES] for one micro-batch
+    host_speed: Floats  # [variants]
+    tflops_per_watt: Floats  # [variants]
+    variant: Ints
     gpus: Ints
     layers: Ints
     pp: Ints
     interleave: Ints
     micro_batches: Ints
     dp_overlap: Ints
-    holds: Floats  # [N, kinds of stage, sections]
-    gather_us: Floats  # [N, sections] of FSDP, for each pass
-    scatter_us: Floats  # [N, sections] of FSDP, for each micro-batch
-    reduce_us: Floats  # of a stage's gradients, once a step
-    regather_us: Floats  # of its updated weights
-    buckets: Floats  # that these two are cut into
-    tied_us: Floats  # for the two ends to sum the gradients of the embedding that they share
-    send_us: Floats  # of a micro-batch, from one stage to the next
+    section_counts: Floats  # [N, stage kinds, sections]
     optimizer_us: Floats
-    dp_bytes: Floats  # [N, kinds of stage] sent in a step
-    pp_bytes: Floats  # of one send
+    # As in ReplicaTraffic.
+    fsdp_gather_us: Floats  # [N, sections]
+    fsdp_scatter_us: Floats  # [N, sections]
+    reduce_us: Floats
+    regather_us: Floats
+    buckets: Floats
+    dp_sent_bytes: Floats  # [N, stage kinds]
+    # As in PipelineTraffic.
+    send_us: Floats
+    send_bytes: Floats
+    tied_us: Floats
 
 
-def loads_of(batch: Batch) -> Loads:
-    x, job, networks = batch.layouts, batch.job, batch.networks
-    inside = x.in_domain(job.cluster.per_domain)
-    firsts, cut = distinct(batch.shard, inside["tp"], inside["cp"], inside["ep"], x.tp_overlap, x.sequence_parallel)
-    cuts = batch.take(firsts)
-    values = passes_of(cuts)
-    member = np.eye(len(SECTIONS))[networks.section[cuts.shard]].transpose(0, 2, 1)  # [cuts, sections, slots]
-    again = networks.again[cuts.shard]
-    ways = range(again.shape[-1])
-    forward, backward = member @ values[:, :, FORWARD], member @ values[:, :, BACKWARD]
-    repeated = [(member * again[:, None, :, way]) @ values[:, :, FORWARD] for way in ways]
-    work = np.concatenate([np.stack([forward, backward, one], axis=2) for one in repeated])
-    same = np.ones_like(x.dp)
-    return Loads(
-        work=work,
-        host_speed=np.full(len(work), job.cluster.host_speed),
-        strain=np.full(len(work), strain_of(job.cluster.gpu)),
-        cut=cut + x.recompute * len(firsts),
-        gpus=x.dp * x.tp * x.cp * x.pp,
-        layers=same * job.model.layers,
-        pp=x.pp,
-        interleave=x.interleave,
-        micro_batches=batch.micro_batches,
-        dp_overlap=x.dp_overlap,
-        **_between_stages_and_replicas(batch),
+class _Variants(NamedTuple):
+    section_passes: Floats  # as in Workload
+    of_layout: Ints  # [N]
+
+
+def tflops_per_watt(gpu: Gpu) -> float:
+    """At the 16-bit peak. The higher it is, the more a long run is held back by the power limit."""
+    return min(max(gpu.fp16_tflops / gpu.tdp_w, _LEAST_TFLOPS_PER_WATT), _MOST_TFLOPS_PER_WATT)
+
+
+def workload_of(candidates: Candidates) -> Workload:
+    layouts = candidates.layouts
+    cluster = candidates.job.cluster
+    variants = _variants(candidates)
+    variant_count = len(variants.section_passes)
+
+    # What lies outside the layers depends on neither recomputation nor interleaving, so many layouts share it.
+    alike = group_rows(
+        candidates.shard,
+        layouts.dp,
+        layouts.pp,
+        layouts.first_blocks,
+        layouts.middle_blocks,
+        layouts.last_blocks,
+        layouts.zero,
+        layouts.order,
+        layouts.dp_overlap,
+        layouts.sequence_parallel,
+    )
+    distinct = candidates.take(alike.first_row)
+    in_domain = distinct.layouts.in_domain(cluster.per_domain)
+    optimizer_us = _optimizer_us(distinct)
+    replicas = replica_traffic(distinct, in_domain)
+    pipeline = pipeline_traffic(distinct, in_domain)
+    group = alike.group_of_row
+
+    return Workload(
+        section_passes=variants.section_passes,
+        host_speed=np.full(variant_count, cluster.host_speed),
+        tflops_per_watt=np.full(variant_count, tflops_per_watt(cluster.gpu)),
+        variant=variants.of_layout,
+        gpus=layouts.dp * layouts.tp * layouts.cp * layouts.pp,
+        layers=np.full(layouts.size, candidates.job.model.layers),
+        pp=layouts.pp,
+        interleave=layouts.interleave,
+        micro_batches=candidates.micro_batches,
+        dp_overlap=layouts.dp_overlap,
+        section_counts=distinct.section_counts[group],
+        optimizer_us=optimizer_us[group],
+        fsdp_gather_us=replicas.fsdp_gather_us[group],
+        fsdp_scatter_us=replicas.fsdp_scatter_us[group],
+        reduce_us=replicas.reduce_us[group],
+        regather_us=replicas.regather_us[group],
+        buckets=replicas.buckets[group],
+        dp_sent_bytes=replicas.sent_bytes[group],
+        send_us=pipeline.send_us[group],
+        send_bytes=pipeline.send_bytes[group],
+        tied_us=pipeline.tied_us[group],
     )
 
 
-def _between_stages_and_replicas(batch: Batch) -> dict[str, Floats]:
-    """None of this depends on recomputation or on the number of chunks, so many layouts share it."""
-    x = batch.layouts
-    options = x.zero, x.order, x.dp_overlap, x.sequence_parallel
-    firsts, index = distinct(batch.shard, x.dp, x.pp, x.first, x.middle, x.last, *options)
-    some = batch.take(firsts)
-    inside = some.layouts.in_domain(batch.job.cluster.per_domain)
-    found = (
-        {"holds": some.holds, "optimizer_us": _optimizer_us(some)}
-        | _data_parallel(some, inside)
-        | _pipeline(some, inside)
+def _variants(candidates: Candidates) -> _Variants:
+    """One for each way to recompute, in each group of layouts whose layers and their traffic are the same."""
+    layouts = candidates.layouts
+    in_domain = layouts.in_domain(candidates.job.cluster.per_domain)
+    alike = group_rows(
+        candidates.shard, in_domain.tp, in_domain.cp, in_domain.ep, layouts.tp_overlap, layouts.sequence_parallel
     )
-    return {name: values[index] for name, values in found.items()}
+    distinct = candidates.take(alike.first_row)
+    passes = passes_of(distinct)  # [groups, slots, directions, QUANTITIES]
+    in_section = candidates.table.in_section[distinct.shard].transpose(0, 2, 1)  # [groups, sections, slots]
+    recomputed = candidates.table.recomputed[distinct.shard]  # [groups, slots, ways]
+
+    forward = in_section @ passes[:, :, FORWARD]  # [groups, sections, QUANTITIES]
+    backward = in_section @ passes[:, :, BACKWARD]
+    by_way = []
+    for way in range(len(RECOMPUTE)):
+        repeated = (in_section * recomputed[:, None, :, way]) @ passes[:, :, FORWARD]
+        by_way.append(np.stack([forward, backward, repeated], axis=2))
+    variant = layouts.recompute * len(alike.first_row) + alike.group_of_row
+    return _Variants(np.concatenate(by_way), variant)
 
 
-def _gradient_bytes(batch: Batch) -> int:
-    return GRADIENT_BYTES if batch.job.training.reduce_in_fp32 else HALF_BYTES
-
-
-def _data_parallel(batch: Batch, inside: dict[str, Ints]) -> dict[str, Floats]:
-    x, gradient_bytes, replicas = batch.layouts, _gradient_bytes(batch), batch.replicas
-    zero, near = x.sharding, inside["dp"] * inside["cp"]
-    together = np.stack([near, near // inside["ep"]], axis=-1)
-
-    def time_us(collective: str, nbytes: Floats, rows: Mask) -> Floats:
-        """`nbytes` is [N, any, 2]. Experts' parameters go round a smaller group than the others."""
-        times = np.zeros_like(nbytes)
-        row, _, kind = found = np.nonzero(rows[:, None, None] & (nbytes > 0))
-        if len(row):
-            group = replicas[row, kind], batch.job.cluster.fabric, together[row, kind]
-            times[found] = collective_us(collective, nbytes[found], *group)
-        return times.sum(-1)
-
-    staged = batch.holds @ batch.parameters  # [N, kinds of stage, 2]
-    fullest = staged[np.arange(len(staged)), staged.sum(-1).argmax(-1)]
-    # To overlap them, Megatron-LM cuts gradients into buckets of 40M parameters, or 1M for each replica.
-    buckets = np.where(x.dp_overlap, np.ceil(fullest.sum(-1) / np.maximum(40e6, 1e6 * replicas[:, 0])), 1).clip(1)
-    bucket = (fullest / buckets[:, None])[:, None]
-    reduce_us = time_us("all_reduce", bucket * gradient_bytes, zero == 0)
-    reduce_us += time_us("reduce_scatter", bucket * gradient_bytes, zero == 1)
-    m = batch.micro_batches
-    each = np.choose(
-        zero,
-        [
-            2 * gradient_bytes,
-            gradient_bytes + HALF_BYTES,
-            m * gradient_bytes + HALF_BYTES,
-            m * (gradient_bytes + 2 * HALF_BYTES),
-        ],
-    )
-    return {
-        "gather_us": time_us("all_gather", batch.parameters * HALF_BYTES, zero == 3),
-        "scatter_us": time_us("reduce_scatter", batch.parameters * gradient_bytes, zero >= 2),
-        "reduce_us": buckets * reduce_us[:, 0],
-        "regather_us": buckets * time_us("all_gather", bucket * HALF_BYTES, (zero == 1) | (zero == 2))[:, 0],
-        "buckets": buckets,
-        "dp_bytes": each[:, None] * (staged * wire_share("all_gather", replicas)[:, None]).sum(-1),
-    }
-
-
-def _pipeline(batch: Batch, inside: dict[str, Ints]) -> dict[str, Floats]:
-    x, job = batch.layouts, batch.job
-    fabric, pair = job.cluster.fabric, np.minimum(x.pp, 2)
-    together = np.where(inside["pp"] == x.pp, 2, 1)  # the slowest link sets the pace
-    # Each GPU sends its share. Without sequence parallelism the next stage then gathers the shares again.
-    whole = x.micro_batch * (job.training.sequence // x.cp) * float(job.model.hidden * HALF_BYTES)
-    gathering = np.where((x.pp > 1) & (x.sequence_parallel == 0) & (x.tp_rows == 1), x.tp, 1)
-    send_us = collective_us("send_recv", whole / x.tp, pair, fabric, together)
-    tied_us = collective_us("all_reduce", batch.tied_copy * _gradient_bytes(batch), pair, fabric, together)
-    return {
-        "send_us": send_us + collective_us("all_gather", whole, gathering, fabric, inside["tp"]),
-        "tied_us": tied_us * job.model.tied,
-        "pp_bytes": whole / x.tp * (x.pp > 1),
-    }
-
-
-def _optimizer_us(batch: Batch) -> Floats:
-    """Tensor lists this long run at the rate of one large sweep."""
-    time_us, _, _, swept = batch.prices.of([sweep(2**28, 8).call])
-    zero = batch.layouts.sharding[:, None, None]
-    shared = batch.parameters / batch.replicas[:, None]
-    updated, cleared = np.where(zero >= 1, shared, batch.parameters), np.where(zero >= 2, shared, batch.parameters)
-    nbytes = np.einsum("nks,ns->nk", batch.holds, (_UPDATE_BYTES * updated + GRADIENT_BYTES * cleared).sum(-1))
-    return nbytes.max(-1) * time_us / swept
+def _optimizer_us(candidates: Candidates) -> Floats:
+    """[N] on the fullest stage. Tensor lists this long run at the rate of one large elementwise kernel."""
+    zero = candidates.layouts.effective_zero[:, None, None]
+    updated = np.where(zero >= SHARD_OPTIMIZER, candidates.sharded_parameters, candidates.parameters)
+    cleared = np.where(zero >= SHARD_GRADIENTS, candidates.sharded_parameters, candidates.parameters)
+    section_bytes = (_UPDATE_BYTES * updated + GRADIENT_BYTES * cleared).sum(-1)
+    stage_bytes = sum_by_stage(candidates.section_counts, section_bytes)
+    large_kernel = candidates.op_times.of([elementwise(_LARGE_KERNEL_ELEMENTS, FLOAT_COPY_BYTES).call])
+    return stage_bytes.max(-1) * large_kernel.time_us / large_kernel.nbytes

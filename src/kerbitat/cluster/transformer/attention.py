@@ -1,72 +1,177 @@
 """The core of attention, fused or not, whole or under context parallelism."""
 
-from kerbitat.cluster.job.tables import Training
+from typing import NamedTuple
+
 from kerbitat.cluster.transformer import kernels
 from kerbitat.cluster.transformer.description import Model
-from kerbitat.cluster.transformer.kernels import Passes, sweep
-from kerbitat.cluster.transformer.layer import HALF_BYTES, Exchange, Layer, Shard
+from kerbitat.cluster.transformer.kernels import (
+    BINARY_OP_BYTES,
+    COPY_BYTES,
+    DROPOUT_BYTES,
+    FLOAT_BYTES,
+    HALF_BYTES,
+    MASK_BYTES,
+    Passes,
+    elementwise,
+)
+from kerbitat.cluster.transformer.layer import Exchange, Layer, Shard
+from kerbitat.cluster.transformer.training import Training
 
 ATTENTION = "attention"  # the layer that `recompute = "attention"` repeats
+
+_ALL_TO_ALLS = 4  # in a pass: of the queries, keys, values and output
+
+
+class _Shape(NamedTuple):
+    """Of one call of attention on one GPU."""
+
+    samples: int
+    heads: int
+    kv_heads: int
+    queries: int  # in a sample
+    keys: int
+    head_dim: int
+    causal: bool
+
+    @property
+    def query_elements(self) -> int:
+        return self.samples * self.heads * self.queries * self.head_dim
+
+    @property
+    def key_elements(self) -> int:
+        return self.samples * self.kv_heads * self.keys * self.head_dim
+
+    @property
+    def qkv_elements(self) -> int:
+        return self.query_elements + 2 * self.key_elements
+
+
+class _Core(NamedTuple):
+    passes: Passes
+    exchanges: tuple[Exchange, ...] = ()
 
 
 def attention(model: Model, training: Training, shard: Shard) -> Layer:
     """Its output is put down to the next layer, since recomputing attention does not free it."""
-    heads, kv_heads, cp = model.heads // shard.tp_columns, model.kv_heads // shard.tp_columns, shard.cp
-    query, key = (shard.tokens * count * model.head_dim for count in (heads, kv_heads))  # elements on this GPU
-    stored = 4.0 * shard.tokens * heads  # a fused kernel keeps one log-sum-exp for each row
-    exchanges: tuple[Exchange, ...] = ()
-    cudnn = not shard.eager if training.cudnn_attention is None else training.cudnn_attention
-
-    def fused(shape: tuple[int, int, int, int], kv_heads: int, keys: int, causal: bool) -> Passes:
-        samples, heads, length, width = shape  # samples and heads cost alike: as one axis, more layouts share a price
-        query = 1, samples * heads, length, width
-        return kernels.fused_attention(query, samples * kv_heads, keys, causal, training.dropout, training.half, cudnn)
-
-    if cp > 1 and shard.ring:
-        # Its own keys come first. With an early and a late piece on each GPU, half of every other block is masked.
-        own = shard.sequence // cp
-        shape = (shard.samples, heads, own, model.head_dim)
-        first, rest = (
-            fused(shape, kv_heads, own, model.causal),
-            fused(shape, kv_heads, own // (1 + model.causal), False),
-        )
-        forward = (*first[0], rest[0][0].times(cp - 1), sweep(query, 6).times(cp - 1))
-        backward = (*first[1], rest[1][0].times(cp - 1), sweep(query + 2 * key, 6).times(cp - 1))
-        nbytes = 2 * key * HALF_BYTES  # backward, the gradients of keys and values go round with them
-        exchanges = tuple(
-            Exchange("send_recv", "cp", nbytes * (1 + back), back, cp - 1, True) for back in (False, True)
-        )
-    else:
-        shape = (shard.samples, heads // cp, shard.sequence, model.head_dim)
-        if training.attention == "flash":
-            forward, backward = fused(shape, kv_heads // cp, shard.sequence, model.causal)
-        else:
-            forward, backward = _unfused(shape, training)
-            stored = shard.tokens * heads * shard.sequence * (5.0 if training.dropout else 2.0)
-        if cp > 1:  # queries, keys and values trade their piece of the sequence for a few heads, and the output back
-            exchanges = tuple(
-                Exchange("all_to_all", "cp", elements * HALF_BYTES, back, 2)
-                for back in (False, True)
-                for elements in (query, key)
-            )
-            reorder = sweep((query + key) / 2, 8).times(4)
-            forward, backward = (*forward, reorder), (*backward, reorder)
-    if shard.eager or training.attention == "unfused":  # the gradients of the three inputs are joined
-        backward = (*backward, sweep(query + 2 * key, 4))
-    return Layer(name=ATTENTION, forward=forward, backward=backward, stored_bytes=stored, exchanges=exchanges)
-
-
-def _unfused(shape: tuple[int, int, int, int], training: Training) -> Passes:
-    """Two batched products around a masked softmax. Every score is computed and written out, masked or not."""
-    samples, heads, length, width = shape
-    groups, scores = samples * heads, samples * heads * length**2
-    copy = (sweep(groups * length * width, 4),)
-    dropout = (sweep(scores, 5),) * training.dropout
-    steps = (
-        kernels.products(groups, length, width, length, training.half),
-        kernels.softmax(groups * length, length, training.half),
-        (dropout, dropout),
-        kernels.products(groups, length, length, width, training.half),
-        (copy, copy),
+    own_tokens = shard.sequence // shard.cp
+    own = _Shape(
+        samples=shard.samples,
+        heads=model.heads // shard.tp_columns,
+        kv_heads=model.kv_heads // shard.tp_columns,
+        queries=own_tokens,
+        keys=own_tokens,
+        head_dim=model.head_dim,
+        causal=model.causal,
     )
-    return sum((forward for forward, _ in steps), ()), sum((backward for _, backward in steps), ())
+    if shard.cp == 1:
+        core = _Core(_on_one_gpu(own, training, shard))
+    elif shard.ring:
+        core = _ring(own, training, shard)
+    else:
+        core = _all_to_all(own, training, shard)
+
+    backward = core.passes.backward
+    if shard.eager or training.attention == "unfused":  # the gradients of the three inputs are joined
+        backward += (elementwise(own.qkv_elements, COPY_BYTES),)
+    return Layer(
+        name=ATTENTION,
+        forward=core.passes.forward,
+        backward=backward,
+        stored_bytes=_stored_bytes(own, training, shard),
+        exchanges=core.exchanges,
+    )
+
+
+def _stored_bytes(own: _Shape, training: Training, shard: Shard) -> float:
+    rows = shard.tokens * own.heads
+    if training.attention == "flash":
+        return float(rows * FLOAT_BYTES)  # one log-sum-exp for each row
+    bytes_per_score = HALF_BYTES  # the softmax's output
+    if training.dropout:
+        bytes_per_score += MASK_BYTES + HALF_BYTES  # dropout's mask and output
+    return float(rows * shard.sequence * bytes_per_score)
+
+
+def _ring(own: _Shape, training: Training, shard: Shard) -> _Core:
+    """A GPU attends to its own keys first, and then to each other GPU's as they come round."""
+    hops = shard.cp - 1
+    # With an early and a late piece of the sequence on each GPU, half of every other GPU's keys are masked.
+    visible_keys = own.keys // 2 if own.causal else own.keys
+    to_own_keys = _fused(own, training, shard)
+    to_other_keys = _fused(own._replace(keys=visible_keys, causal=False), training, shard)
+    add_up = Passes(
+        forward=(elementwise(own.query_elements, BINARY_OP_BYTES),),
+        backward=(elementwise(own.qkv_elements, BINARY_OP_BYTES),),
+    )
+    passes = kernels.chained(to_own_keys, to_other_keys.times(hops), add_up.times(hops))
+
+    kv_bytes = 2 * own.key_elements * HALF_BYTES
+    exchanges = (
+        Exchange("send_recv", "cp", kv_bytes, count=hops, overlapped=True),
+        # The gradients of keys and values go round with them.
+        Exchange("send_recv", "cp", 2 * kv_bytes, backward=True, count=hops, overlapped=True),
+    )
+    return _Core(passes, exchanges)
+
+
+def _all_to_all(own: _Shape, training: Training, shard: Shard) -> _Core:
+    """Queries, keys and values trade their piece of the sequence for a few heads, and the output trades back."""
+    traded = own._replace(
+        heads=own.heads // shard.cp,
+        kv_heads=own.kv_heads // shard.cp,
+        queries=shard.sequence,
+        keys=shard.sequence,
+    )
+    # Each tensor is copied into another order before its trade, and again after.
+    mean_elements = (own.query_elements + own.key_elements) / 2
+    reorder = (elementwise(mean_elements, 2 * COPY_BYTES).times(_ALL_TO_ALLS),)
+    passes = kernels.chained(_on_one_gpu(traded, training, shard), Passes(reorder, reorder))
+
+    query_bytes = own.query_elements * HALF_BYTES  # the output is as large
+    key_bytes = own.key_elements * HALF_BYTES  # and the values as large as these
+    exchanges = (
+        Exchange("all_to_all", "cp", query_bytes, count=2),
+        Exchange("all_to_all", "cp", key_bytes, count=2),
+        Exchange("all_to_all", "cp", query_bytes, backward=True, count=2),
+        Exchange("all_to_all", "cp", key_bytes, backward=True, count=2),
+    )
+    return _Core(passes, exchanges)
+
+
+def _on_one_gpu(shape: _Shape, training: Training, shard: Shard) -> Passes:
+    if training.attention == "flash":
+        return _fused(shape, training, shard)
+    return _unfused(shape, training)
+
+
+def _fused(shape: _Shape, training: Training, shard: Shard) -> Passes:
+    cudnn = training.cudnn_attention
+    if cudnn is None:
+        cudnn = not shard.eager
+    # Samples and heads cost alike. As one axis, more layouts share a call, which is priced only once.
+    return kernels.fused_attention(
+        heads=shape.samples * shape.heads,
+        kv_heads=shape.samples * shape.kv_heads,
+        queries=shape.queries,
+        keys=shape.keys,
+        head_dim=shape.head_dim,
+        causal=shape.causal,
+        dropout=training.dropout,
+        precision=training.half,
+        cudnn=cudnn,
+    )
+
+
+def _unfused(shape: _Shape, training: Training) -> Passes:
+    """Two batched matmuls around a masked softmax. Every score is computed and written out, masked or not."""
+    batch = shape.samples * shape.heads
+    scores = batch * shape.queries * shape.keys
+    dropout = (elementwise(scores, DROPOUT_BYTES),) if training.dropout else ()
+    copy_output = (elementwise(shape.query_elements, COPY_BYTES),)
+    return kernels.chained(
+        kernels.matmuls(batch, shape.queries, shape.head_dim, shape.keys, training.half),
+        kernels.softmax(batch * shape.queries, shape.keys, training.half),
+        Passes(dropout, dropout),
+        kernels.matmuls(batch, shape.queries, shape.keys, shape.head_dim, training.half),
+        Passes(copy_output, copy_output),
+    )

@@ -1,115 +1,134 @@
-"""The layers of one transformer block, dense or with experts.
+"""The layers of one transformer block.
 
 A stored activation is put down to the layer that makes it, so recomputing a layer frees just what it stores.
 """
 
-from kerbitat.cluster.job.tables import Training
 from kerbitat.cluster.transformer import kernels
 from kerbitat.cluster.transformer.attention import attention
 from kerbitat.cluster.transformer.description import Model
-from kerbitat.cluster.transformer.kernels import sweep
-from kerbitat.cluster.transformer.layer import HALF_BYTES, Exchange, Layer, Shard
+from kerbitat.cluster.transformer.kernels import (
+    BINARY_OP_BYTES,
+    COPY_BYTES,
+    DROPOUT_BYTES,
+    FLOAT_BYTES,
+    HALF_BYTES,
+    MASK_BYTES,
+    Kernel,
+    elementwise,
+)
+from kerbitat.cluster.transformer.layer import Exchange, Layer, Shard
 from kerbitat.cluster.transformer.linear import Linear, linear
+from kerbitat.cluster.transformer.mlp import mixture_of_experts, mlp
+from kerbitat.cluster.transformer.training import Training
+
+# Eager code widens a tensor to fp32, rotates it and narrows it again.
+_EAGER_ROTARY_KERNELS = 3
+_EAGER_ROTARY_BYTES = 7  # chosen: about the mean of those three, for each element
 
 
 def block(model: Model, training: Training, shard: Shard) -> list[Layer]:
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    each = shard.tokens * HALF_BYTES / shard.tp_columns  # bytes on this GPU for each unit of a layer's width
-    qkv = Linear("qkv", model.hidden, queries + 2 * keys, True, model.qkv_bias, training.precision, shard.tokens)
-    out = Linear("attention_out", queries, model.hidden, False, model.bias, training.precision, shard.tokens)
     if model.experts:
-        mlp = _experts(model, training, shard)
+        mlp_layers = mixture_of_experts(model, training, shard)
     else:
-        mlp = _mlp("mlp", model, training, shard, model.ffn, shard.tokens)
+        mlp_layers = mlp("mlp", model, training, shard, model.ffn, shard.tokens)
     return [
         norm("attention_norm", model, training, shard),
-        linear(shard, qkv, each * qkv.outputs),
-        *_queries_and_keys(model, training, shard),
-        attention(model, training, shard),
-        linear(shard, out, each * queries),
+        *_attention_layers(model, training, shard),
         _residual("attention_residual", model, training, shard),
         norm("mlp_norm", model, training, shard),
-        *mlp,
+        *mlp_layers,
         _residual("mlp_residual", model, training, shard),
     ]
 
 
 def norm(name: str, model: Model, training: Training, shard: Shard) -> Layer:
-    rows, width = shard.between(model.hidden)
-    forward, backward = kernels.norm(rows, width, model.norm, training.half)
-    # On a grid a token's features are spread along a row, which sums their two fp32 statistics.
-    sums = tuple(Exchange("all_reduce", "tp_row", 8 * rows, back) for back in (False, True) if shard.tp_rows > 1)
+    shape = shard.between(model.hidden)
+    passes = kernels.norm(shape.rows, shape.width, model.norm, training.half)
+    exchanges: tuple[Exchange, ...] = ()
+    if shard.tp_rows > 1:
+        # On a grid a token's features are spread along a row, which sums their two fp32 statistics.
+        nbytes = 2 * FLOAT_BYTES * shape.rows
+        exchanges = (
+            Exchange("all_reduce", "tp_row", nbytes),
+            Exchange("all_reduce", "tp_row", nbytes, backward=True),
+        )
+    parameters_per_feature = 1 if model.norm == "rms" else 2  # a layer norm has a bias beside its scale
     return Layer(
         name=name,
-        forward=forward,
-        backward=backward,
-        parameters=width * (1 if model.norm == "rms" else 2),
-        stored_bytes=rows * width * HALF_BYTES,
-        exchanges=sums,
+        forward=passes.forward,
+        backward=passes.backward,
+        parameters=shape.width * parameters_per_feature,
+        stored_bytes=shape.elements * HALF_BYTES,
+        exchanges=exchanges,
     )
 
 
 def _residual(name: str, model: Model, training: Training, shard: Shard) -> Layer:
-    rows, width = shard.between(model.hidden)
-    add, drop = (sweep(rows * width, 6),), (sweep(rows * width, 5),) * training.dropout
-    stored = rows * width * (HALF_BYTES + training.dropout)
-    return Layer(name=name, forward=add + drop * shard.eager, backward=add + drop, stored_bytes=stored)
+    elements = shard.between(model.hidden).elements
+    add = elementwise(elements, BINARY_OP_BYTES)
+    forward: tuple[Kernel, ...] = (add,)
+    backward: tuple[Kernel, ...] = (add,)
+    stored_bytes = elements * HALF_BYTES
+    if training.dropout:
+        dropout = elementwise(elements, DROPOUT_BYTES)
+        if shard.eager:  # a fused forward pass drops as it adds
+            forward += (dropout,)
+        backward += (dropout,)
+        stored_bytes += elements * MASK_BYTES
+    return Layer(name=name, forward=forward, backward=backward, stored_bytes=stored_bytes)
 
 
-def _queries_and_keys(model: Model, training: Training, shard: Shard) -> list[Layer]:
-    rows = shard.tokens * (model.heads + model.kv_heads) // shard.tp_columns
-    elements, layers = rows * model.head_dim, []
+def _attention_layers(model: Model, training: Training, shard: Shard) -> list[Layer]:
+    query_width = model.heads * model.head_dim
+    key_width = model.kv_heads * model.head_dim
+    qkv = Linear(
+        name="qkv",
+        inputs=model.hidden,
+        outputs=query_width + 2 * key_width,
+        column_parallel=True,
+        bias=model.qkv_bias,
+        precision=training.linear_precision,
+        rows=shard.tokens,
+    )
+    out = Linear(
+        name="attention_out",
+        inputs=query_width,
+        outputs=model.hidden,
+        column_parallel=False,
+        bias=model.bias,
+        precision=training.linear_precision,
+        rows=shard.tokens,
+    )
+    bytes_per_feature = shard.tokens * HALF_BYTES / shard.tp_columns  # on this GPU, for each unit of a layer's width
+    qk_rows = shard.tokens * (model.heads + model.kv_heads) // shard.tp_columns  # one for each token and head
+
+    layers = [linear(shard, qkv, stored_bytes=bytes_per_feature * qkv.outputs)]
     if model.qk_norm:
-        forward, backward = kernels.norm(rows, model.head_dim, "rms", training.half)
-        weights, stored = 2 * model.head_dim, elements * HALF_BYTES
-        layers.append(
-            Layer(name="qk_norm", forward=forward, backward=backward, parameters=weights, stored_bytes=stored)
-        )
-    if model.rotary:  # queries and keys in turn; eager code widens each to fp32, rotates it and narrows it again
-        turn = (sweep(elements / 2, 7).times(6) if shard.eager else sweep(elements / 2, 4).times(2),)
-        layers.append(Layer(name="rotary", forward=turn, backward=turn))
+        layers.append(_qk_norm(qk_rows, model, training))
+    if model.rotary:
+        layers.append(_rotary(qk_rows, model, shard))
+    layers.append(attention(model, training, shard))
+    layers.append(linear(shard, out, stored_bytes=bytes_per_feature * query_width))
     return layers
 
 
-def _mlp(
-    name: str, model: Model, training: Training, shard: Shard, ffn: int, rows: int, experts: int = 0
-) -> list[Layer]:
-    elements = (experts or 1) * rows * ffn // shard.tp_columns
-    stored = elements * HALF_BYTES
-    up = Linear(f"{name}_up", model.hidden, ffn, True, model.mlp_bias, training.precision, rows, experts)
-    down = up._replace(name=f"{name}_down", inputs=ffn, outputs=model.hidden, widens=False)
-    if model.gated:  # the gate and the up projection run as one product, and each takes half of it
-        up = up._replace(outputs=2 * ffn, share=0.5)
-        widening = [up._replace(name=f"{name}_gate"), up]
-        forward = (sweep(elements, 5).times(2) if shard.eager else sweep(elements, 6),)
-        backward = (sweep(elements, 6).times(3) if shard.eager else sweep(elements, 10),)
-        activation = Layer(name=f"{name}_activation", forward=forward, backward=backward, stored_bytes=stored)
+def _qk_norm(qk_rows: int, model: Model, training: Training) -> Layer:
+    passes = kernels.norm(qk_rows, model.head_dim, "rms", training.half)
+    return Layer(
+        name="qk_norm",
+        forward=passes.forward,
+        backward=passes.backward,
+        parameters=2 * model.head_dim,  # a scale for the queries, and one for the keys
+        stored_bytes=qk_rows * model.head_dim * HALF_BYTES,
+    )
+
+
+def _rotary(qk_rows: int, model: Model, shard: Shard) -> Layer:
+    """Queries and keys are rotated in turn, and are taken as two tensors of their mean size."""
+    mean_elements = qk_rows * model.head_dim / 2
+    if shard.eager:
+        rotate_one = elementwise(mean_elements, _EAGER_ROTARY_BYTES).times(_EAGER_ROTARY_KERNELS)
     else:
-        widening, passes = [up], kernels.gelu(elements, training.half)
-        activation = Layer(name=f"{name}_activation", forward=passes[0], backward=passes[1], stored_bytes=stored)
-    return [*(linear(shard, one, stored) for one in widening), activation, linear(shard, down)]
-
-
-def _experts(model: Model, training: Training, shard: Shard) -> list[Layer]:
-    """Tokens are taken to spread evenly over the experts, each of which tensor parallelism splits like an MLP."""
-    tokens, hidden = shard.between(model.hidden)
-    forward, backward = kernels.products(1, tokens, hidden, model.experts, training.half)
-    choose = sweep(tokens * model.experts, 8)  # softmax, top-k, sorting and the balancing loss: many small kernels
-    router = Layer(
-        name="router",
-        forward=(*forward, choose.times(8)),
-        backward=(*backward, choose.times(4)),
-        parameters=hidden * (model.experts + (model.shared_ffn > 0)),  # a shared expert has a gate of its own
-        stored_bytes=4 * tokens * model.experts,
-    )
-    copies = tokens * model.experts_per_token * hidden
-    move = (sweep(copies, 4).times(2),)  # into the order of the GPUs, then into that of a GPU's experts
-    trips = tuple(Exchange("all_to_all", "ep", copies * HALF_BYTES, back) for back in (False, True) if shard.ep > 1)
-    dispatch, combine = (
-        Layer(name=name, forward=move, backward=move, stored_bytes=copies * HALF_BYTES, exchanges=trips)
-        for name in ("dispatch", "combine")
-    )
-    own = model.experts // shard.ep
-    rows = -(-shard.tokens * model.experts_per_token // own)
-    shared = _mlp("shared", model, training, shard, model.shared_ffn, shard.tokens) if model.shared_ffn else []
-    return [router, dispatch, *_mlp("expert", model, training, shard, model.expert_ffn, rows, own), combine, *shared]
+        rotate_one = elementwise(mean_elements, COPY_BYTES)
+    rotate_both = (rotate_one.times(2),)
+    return Layer(name="rotary", forward=rotate_both, backward=rotate_both)

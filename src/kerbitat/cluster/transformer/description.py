@@ -1,16 +1,21 @@
 """A job's [model] table: the shape of a transformer."""
 
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from os import PathLike
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
 from kerbitat.cluster.common import keys
+from kerbitat.cluster.common.integers import divisors
 from kerbitat.cluster.common.keys import Degree, Size, SizeOrZero
+from kerbitat.cluster.common.wording import closest, shown
 from kerbitat.cluster.transformer.hf_config import model_keys
 from kerbitat.errors import InputError
+
+_FFN_PER_HIDDEN = 4  # as in GPT-2
+_EXPERTS_PER_TOKEN = 2  # as in Mixtral
+_KEYS_OF_EXPERTS = ("experts_per_token", "expert_ffn", "shared_ffn")
 
 
 class Model(Struct, frozen=True, kw_only=True):
@@ -19,12 +24,12 @@ class Model(Struct, frozen=True, kw_only=True):
     layers: Annotated[int, Meta(ge=1, le=4096)]
     hidden: Degree
     heads: Annotated[int, Meta(ge=1, le=4096)]
-    ffn: Size = 0
+    ffn: Size = 0  # the width of the MLP
     kv_heads: Degree = 0
     head_dim: Degree = 0
     vocab: Size = 0
-    gated: bool = False
-    tied: bool = False
+    gated: bool = False  # the MLP is, as in SwiGLU
+    tied: bool = False  # the logits use the embedding's table
     norm: Literal["layer", "rms"] = "layer"
     bias: bool = False
     qkv_bias: bool = False
@@ -35,8 +40,8 @@ class Model(Struct, frozen=True, kw_only=True):
     experts: SizeOrZero = 0
     experts_per_token: Degree = 0
     expert_ffn: Size = 0
-    shared_ffn: SizeOrZero = 0
-    image_size: Annotated[int, Meta(ge=1, le=2**14)] = 0
+    shared_ffn: SizeOrZero = 0  # the width of an expert that sees every token
+    image_size: Annotated[int, Meta(ge=1, le=2**14)] = 0  # 0: a language model
     patch_size: Degree = 16
     channels: Degree = 3
     classes: Size = 1000
@@ -52,61 +57,59 @@ class Model(Struct, frozen=True, kw_only=True):
 
 
 def read_model(given: object) -> Model:
+    """`given` is the table, or just the value of its key `config`."""
     if isinstance(given, str | PathLike):
         given = {"config": given}
-    own: Mapping[str, Any] = keys.table(given, "model", [*Model.__struct_fields__, "config"])
-    if "config" in own:
-        own = model_keys(own["config"]) | {key: value for key, value in own.items() if key != "config"}
-    model = keys.read(Model, "model", own)
-    gpt = not model.gated  # what is not said follows GPT-2, or Llama if the MLP is gated
-    defaults = {
-        "ffn": 4 * model.hidden,
-        "kv_heads": model.heads,
-        "head_dim": model.hidden // model.heads,
-        "tied": gpt and model.causal,
-        "norm": "layer" if gpt else "rms",
-        "bias": gpt,
-        "qkv_bias": own.get("bias", gpt),
-        "mlp_bias": own.get("bias", gpt),
-        "rotary": not gpt and "positions" not in own,
-        "experts_per_token": min(2, model.experts),
-        "expert_ffn": model.ffn or 4 * model.hidden,
-    }
-    model = structs.replace(model, **{key: value for key, value in defaults.items() if key not in own})
-    if problem := _problem(model, own):
+    table = keys.table(given, "model", [*Model.__struct_fields__, "config"])
+    if "config" in table:
+        from_config = model_keys(table.pop("config"))
+        table = from_config | table
+    model = keys.read(Model, "model", table)
+    missing = {key: value for key, value in _defaults(model, table).items() if key not in table}
+    model = structs.replace(model, **missing)
+    if problem := _problem(model, table):
         raise InputError(problem)
     return model
 
 
-@lru_cache(maxsize=1024)
-def divisors(number: int) -> tuple[int, ...]:
-    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
-    return tuple(sorted({*small, *(number // d for d in small)}))
+def _defaults(model: Model, table: Mapping[str, Any]) -> dict[str, Any]:
+    """What is not said follows GPT-2, or Llama if the MLP is gated."""
+    like_gpt = not model.gated
+    ffn = model.ffn or _FFN_PER_HIDDEN * model.hidden
+    bias = table.get("bias", like_gpt)
+    return {
+        "ffn": ffn,
+        "kv_heads": model.heads,
+        "head_dim": model.hidden // model.heads,
+        "tied": like_gpt and model.causal,
+        "norm": "layer" if like_gpt else "rms",
+        "bias": bias,
+        "qkv_bias": bias,
+        "mlp_bias": bias,
+        "rotary": not like_gpt and "positions" not in table,
+        "experts_per_token": min(_EXPERTS_PER_TOKEN, model.experts),
+        "expert_ffn": ffn,
+    }
 
 
-def closest(choices: Iterable[int], to: int, most: int = 4) -> str:
-    return keys.either(sorted(sorted(choices, key=lambda choice: max(choice / to, to / choice))[:most]))
-
-
-def _problem(m: Model, given: Mapping[str, Any]) -> str | None:
-    if bool(m.vocab) == bool(m.image_size):
+def _problem(model: Model, table: Mapping[str, Any]) -> str | None:
+    if bool(model.vocab) == bool(model.image_size):
         return "model needs either vocab, for a language model, or image_size, for a vision transformer. Give one."
-    if "head_dim" not in given and m.hidden % m.heads:
-        options = closest(divisors(m.hidden), m.heads)
-        return f"model.heads={m.heads} does not divide hidden={m.hidden}. Try {options}, or give head_dim."
-    if m.heads % m.kv_heads:
-        options = closest(divisors(m.heads), m.kv_heads)
-        return f"model.kv_heads={m.kv_heads} does not divide {m.heads} heads. Try {options}."
-    if not m.experts and (
-        stray := [key for key in ("experts_per_token", "expert_ffn", "shared_ffn") if given.get(key)]
-    ):
-        return f"model.{stray[0]} is for a mixture of experts. Add experts, or remove it."
-    if m.experts_per_token > m.experts:
-        return f"model.experts_per_token={m.experts_per_token} is more than the {m.experts} experts. Lower it."
-    if m.image_size and m.patch_size > m.image_size:
-        return f"model.patch_size={m.patch_size} is larger than image_size={m.image_size}. Lower it."
-    if m.image_size and m.tied:
+    if "head_dim" not in table and model.hidden % model.heads:
+        options = closest(divisors(model.hidden), model.heads)
+        return f"model.heads={model.heads} does not divide hidden={model.hidden}. Try {options}, or give head_dim."
+    if model.heads % model.kv_heads:
+        options = closest(divisors(model.heads), model.kv_heads)
+        return f"model.kv_heads={model.kv_heads} does not divide {model.heads} heads. Try {options}."
+    expert_keys = [key for key in _KEYS_OF_EXPERTS if table.get(key)]
+    if expert_keys and not model.experts:
+        return f"model.{expert_keys[0]} is for a mixture of experts. Add experts, or remove it."
+    if model.experts_per_token > model.experts:
+        return f"model.experts_per_token={model.experts_per_token} is more than the {model.experts} experts. Lower it."
+    if model.image_size and model.patch_size > model.image_size:
+        return f"model.patch_size={model.patch_size} is larger than image_size={model.image_size}. Lower it."
+    if model.image_size and model.tied:
         return "model.tied shares a vocabulary's embedding, which a vision transformer lacks. Remove it."
-    if m.block is not None and not callable(m.block):
-        return f"model.block is {keys.shown(m.block)}. Give a Python function of (shard, layers) that returns layers."
+    if model.block is not None and not callable(model.block):
+        return f"model.block is {shown(model.block)}. Give a Python function of (shard, layers) that returns layers."
     return None

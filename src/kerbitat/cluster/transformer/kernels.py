@@ -1,30 +1,63 @@
-"""The ops that layers are made of, written as the calls that single-GPU prediction prices."""
+"""The ops that layers are made of, written as the calls that single-GPU prediction prices.
+
+A search asks for the same shapes many times, so each builder keeps its answers.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from kerbitat.cost import Work, register_cost
-from kerbitat.cost.parts import PRECISION_DTYPES, TENSOR_PRECISIONS
+from kerbitat.precision import FP8, FP32, PRECISIONS, Precision
 from kerbitat.record import Call, Tensor, make_call
 
+HALF_BYTES = 2  # of an activation or a working weight
+FLOAT_BYTES = 4
+MASK_BYTES = 1  # of an element of dropout's mask
+
+# What an elementwise kernel reads and writes for each element.
+COPY_BYTES = 2 * HALF_BYTES  # one input, one output
+BINARY_OP_BYTES = 3 * HALF_BYTES  # two inputs, one output
+DROPOUT_BYTES = COPY_BYTES + MASK_BYTES
+FLOAT_COPY_BYTES = 2 * FLOAT_BYTES
+
 # Each kind has a fitted factor: from an op timed alone to the same op in a long run.
-KINDS = ("matmul", "fp8_matmul", "attention", "flash_attention", "streaming", "accumulation")
-ARITHMETIC = KINDS[:4]
-_WORK = "kerbitat::work"
+ARITHMETIC_KINDS = ("matmul", "fp8_matmul", "attention", "flash_attention")
+KINDS = (*ARITHMETIC_KINDS, "streaming", "accumulation")
+
+_DROPOUT_RATE = 0.1  # chosen: the usual one
+_WORK_OP = "kerbitat::work"  # an op that is known only by its FLOPs and bytes
 
 _cached = lru_cache(maxsize=1 << 14)
 
 
 class Kernel(NamedTuple):
     call: Call
-    kind: str
+    kind: str  # one of KINDS
     runs: float = 1.0
 
     def times(self, runs: float) -> "Kernel":
         return Kernel(self.call, self.kind, self.runs * runs)
 
 
-Passes = tuple[tuple[Kernel, ...], tuple[Kernel, ...]]  # forward and backward
+class Passes(NamedTuple):
+    """The kernels of one op."""
+
+    forward: tuple[Kernel, ...]
+    backward: tuple[Kernel, ...]
+
+    def times(self, runs: float) -> "Passes":
+        forward = tuple(kernel.times(runs) for kernel in self.forward)
+        backward = tuple(kernel.times(runs) for kernel in self.backward)
+        return Passes(forward, backward)
+
+
+def chained(*ops: Passes) -> Passes:
+    forward: tuple[Kernel, ...] = ()
+    backward: tuple[Kernel, ...] = ()
+    for op in ops:
+        forward += op.forward
+        backward += op.backward
+    return Passes(forward, backward)
 
 
 def _work_in(call: Call) -> Work:
@@ -32,79 +65,126 @@ def _work_in(call: Call) -> Work:
     return Work(flops=float(flops), nbytes=float(nbytes), precision=precision)
 
 
-register_cost(_WORK, _work_in)
+register_cost(_WORK_OP, _work_in)
 
 
 def of_work(work: Work) -> Kernel:
-    kind = (
-        "streaming"
-        if work.precision not in TENSOR_PRECISIONS
-        else "fp8_matmul"
-        if work.precision == "fp8"
-        else "matmul"
-    )
-    return Kernel(make_call(_WORK, float(work.flops), float(work.nbytes), work.precision), kind)
+    """A kernel of a user's own layer."""
+    precision = PRECISIONS[work.precision]
+    kind = _matmul_kind(precision) if precision.on_tensor_cores else "streaming"
+    return Kernel(make_call(_WORK_OP, float(work.flops), float(work.nbytes), precision.name), kind)
 
 
 @_cached
-def sweep(elements: float, bytes_each: float, kind: str = "streaming") -> Kernel:
-    """A fused kernel that does next to no arithmetic on each element."""
-    return Kernel(make_call(_WORK, float(elements), float(elements * bytes_each), "fp32"), kind)
-
-
-def _matrix(groups: int, rows: int, columns: int, dtype: str, turned: bool) -> Tensor:
-    shape, strides = (groups, rows, columns), (rows * columns, *((1, rows) if turned else (columns, 1)))
-    return Tensor(shape, dtype, strides) if groups > 1 else Tensor(shape[1:], dtype, strides[1:])
+def elementwise(elements: float, bytes_each: float, kind: str = "streaming") -> Kernel:
+    """A fused kernel that does next to no arithmetic: it is given one FLOP for each element."""
+    flops = float(elements)
+    nbytes = float(elements * bytes_each)
+    return Kernel(make_call(_WORK_OP, flops, nbytes, FP32.name), kind)
 
 
 @_cached
-def products(groups: int, rows: int, inputs: int, outputs: int, precision: str) -> Passes:
-    """`groups` products [rows, inputs] @ [outputs, inputs]ᵀ, and the gradients of both operands."""
-    dtype, fp8 = PRECISION_DTYPES[precision], precision == "fp8"
+def matmuls(batch: int, rows: int, inputs: int, outputs: int, precision: Precision) -> Passes:
+    """`batch` matmuls Y = X @ Wᵀ, with X [rows, inputs] and W [outputs, inputs].
 
-    def product(m: int, k: int, n: int, turned: tuple[bool, bool]) -> Kernel:
-        left, right = (False, True) if fp8 else turned  # FP8 kernels take only this layout
-        operands = _matrix(groups, m, k, dtype, left), _matrix(groups, k, n, dtype, right)
-        name = "aten::bmm" if groups > 1 else "aten::_scaled_mm" if fp8 else "aten::mm"
-        return Kernel(make_call(name, *operands), "fp8_matmul" if fp8 else "matmul")
+    The backward pass has two kernels: dX = dY @ W, and then dW = dYᵀ @ X.
+    """
+    output = _matmul(batch, rows, inputs, outputs, precision, right_transposed=True)
+    input_gradient = _matmul(batch, rows, outputs, inputs, precision)
+    weight_gradient = _matmul(batch, outputs, rows, inputs, precision, left_transposed=True)
+    return Passes((output,), (input_gradient, weight_gradient))
 
-    gradients = product(rows, outputs, inputs, (False, False)), product(outputs, rows, inputs, (True, False))
-    return (product(rows, inputs, outputs, (False, True)),), gradients
+
+def _matmul(
+    batch: int,
+    m: int,
+    k: int,
+    n: int,
+    precision: Precision,
+    left_transposed: bool = False,
+    right_transposed: bool = False,
+) -> Kernel:
+    """[m, k] @ [k, n]."""
+    name = "aten::mm"
+    if precision is FP8:
+        name = "aten::_scaled_mm"
+        # FP8 kernels take only this layout.
+        left_transposed = False
+        right_transposed = True
+    if batch > 1:
+        name = "aten::bmm"
+    left = _matrices(batch, m, k, precision, left_transposed)
+    right = _matrices(batch, k, n, precision, right_transposed)
+    return Kernel(make_call(name, left, right), _matmul_kind(precision))
+
+
+def _matmul_kind(precision: Precision) -> str:
+    return "fp8_matmul" if precision is FP8 else "matmul"
+
+
+def _matrices(batch: int, rows: int, columns: int, precision: Precision, transposed: bool) -> Tensor:
+    strides = (1, rows) if transposed else (columns, 1)
+    if batch > 1:
+        return Tensor((batch, rows, columns), precision.dtype, (rows * columns, *strides))
+    return Tensor((rows, columns), precision.dtype, strides)
 
 
 @_cached
 def fused_attention(
-    query: tuple[int, int, int, int], kv_heads: int, keys: int, causal: bool, dropout: bool, precision: str, cudnn: bool
+    *,
+    heads: int,
+    kv_heads: int,
+    queries: int,
+    keys: int,
+    head_dim: int,
+    causal: bool,
+    dropout: bool,
+    precision: Precision,
+    cudnn: bool,
 ) -> Passes:
-    """`query` is (samples, heads, length, width). Without `cudnn`, the kernel is FlashAttention's on every GPU."""
-    dtype = PRECISION_DTYPES[precision]
-    q, kv = Tensor(query, dtype), Tensor((query[0], kv_heads, keys, query[3]), dtype)
+    """Attention over one sample. Without `cudnn`, the kernel is FlashAttention's on every GPU."""
+    query = Tensor((1, heads, queries, head_dim), precision.dtype)
+    key = Tensor((1, kv_heads, keys, head_dim), precision.dtype)
+    value = key
+    mask = None
+    dropout_rate = _DROPOUT_RATE if dropout else 0.0
+    scale = None
+    grouped_query = kv_heads != heads
     backends = None if cudnn else ("flash", "efficient", "math")
-    arguments = (q, kv, kv, None, 0.1 * dropout, causal, None, kv_heads != query[1], backends)
-    kind, name = "attention" if cudnn else "flash_attention", "aten::scaled_dot_product_attention"
-    return (Kernel(make_call(name, *arguments), kind),), (Kernel(make_call(f"{name}_backward", *arguments), kind),)
+    arguments = (query, key, value, mask, dropout_rate, causal, scale, grouped_query, backends)
 
-
-def _streaming(name: str, *arguments: Tensor | tuple[int] | int) -> tuple[Kernel]:
-    return (Kernel(make_call(f"aten::{name}", *arguments), "streaming"),)
-
-
-@_cached
-def softmax(rows: int, length: int, precision: str) -> Passes:
-    x = Tensor((rows, length), PRECISION_DTYPES[precision])
-    return _streaming("_softmax", x, -1), _streaming("_softmax_backward_data", x, x, -1)
+    kind = "attention" if cudnn else "flash_attention"
+    forward = Kernel(make_call("aten::scaled_dot_product_attention", *arguments), kind)
+    backward = Kernel(make_call("aten::scaled_dot_product_attention_backward", *arguments), kind)
+    return Passes((forward,), (backward,))
 
 
 @_cached
-def norm(rows: int, length: int, kind: str, precision: str) -> Passes:
-    x, name = (
-        Tensor((rows, length), PRECISION_DTYPES[precision]),
-        "_fused_rms_norm" if kind == "rms" else "native_layer_norm",
-    )
-    return _streaming(name, x, (length,)), _streaming(f"{name}_backward", x, x, (length,))
+def softmax(rows: int, length: int, precision: Precision) -> Passes:
+    scores = Tensor((rows, length), precision.dtype)
+    last_axis = -1
+    forward = _streaming("_softmax", scores, last_axis)
+    backward = _streaming("_softmax_backward_data", scores, scores, last_axis)
+    return Passes((forward,), (backward,))
 
 
 @_cached
-def gelu(elements: int, precision: str) -> Passes:
-    x = Tensor((elements,), PRECISION_DTYPES[precision])
-    return _streaming("gelu", x), _streaming("gelu_backward", x, x)
+def norm(rows: int, width: int, norm_type: str, precision: Precision) -> Passes:
+    """`norm_type` is "rms" or "layer"."""
+    activations = Tensor((rows, width), precision.dtype)
+    name = "_fused_rms_norm" if norm_type == "rms" else "native_layer_norm"
+    forward = _streaming(name, activations, (width,))
+    backward = _streaming(f"{name}_backward", activations, activations, (width,))
+    return Passes((forward,), (backward,))
+
+
+@_cached
+def gelu(elements: int, precision: Precision) -> Passes:
+    activations = Tensor((elements,), precision.dtype)
+    forward = _streaming("gelu", activations)
+    backward = _streaming("gelu_backward", activations, activations)
+    return Passes((forward,), (backward,))
+
+
+def _streaming(name: str, *arguments: Tensor | tuple[int] | int) -> Kernel:
+    return Kernel(make_call(f"aten::{name}", *arguments), "streaming")

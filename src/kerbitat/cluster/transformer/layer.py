@@ -8,8 +8,19 @@ from msgspec import Struct
 from kerbitat.cluster.transformer.kernels import Kernel
 from kerbitat.cost import Work
 
+# The groups of GPUs that a layer's collectives can run in. Rows and columns are those of a 2D tensor-parallel grid.
 GROUPS = ("tp", "tp_row", "tp_column", "cp", "ep")
-HALF_BYTES = 2  # of an activation or a working weight
+
+
+class Activations(NamedTuple):
+    """The shape of a matrix of activations on one GPU."""
+
+    rows: int
+    width: int
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.width
 
 
 class Shard(NamedTuple):
@@ -18,12 +29,12 @@ class Shard(NamedTuple):
     sequence: int  # whole, before context parallelism cuts it
     micro_batch: int = 1
     tp: int = 1
-    tp_rows: int = 1
+    tp_rows: int = 1  # above 1, the `tp` GPUs form a grid, whose rows share out the samples
     cp: int = 1
     ep: int = 1
     sequence_parallel: bool = False
     ring: bool = True  # context parallelism is by ring, not all-to-all
-    eager: bool = False
+    eager: bool = False  # plain PyTorch, with no fused kernels
 
     @property
     def samples(self) -> int:
@@ -31,7 +42,7 @@ class Shard(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """The rows of this GPU's matrix products."""
+        """The rows of this GPU's matmuls."""
         return self.samples * self.sequence // self.cp
 
     @property
@@ -39,11 +50,18 @@ class Shard(NamedTuple):
         """The GPUs that share a layer's heads or units."""
         return self.tp // self.tp_rows
 
-    def between(self, hidden: int) -> tuple[int, int]:
-        """The shape of this GPU's activations between two tensor-parallel regions."""
+    @property
+    def feature_group(self) -> str:
+        """The group of those GPUs."""
+        return "tp_row" if self.tp_rows > 1 else "tp"
+
+    def between(self, hidden: int) -> Activations:
+        """This GPU's activations between two tensor-parallel regions, where the norms and residuals work."""
         if self.tp_rows > 1:
-            return self.tokens, hidden // self.tp_columns
-        return self.tokens // (self.tp if self.sequence_parallel else 1), hidden
+            return Activations(self.tokens, hidden // self.tp_columns)
+        if self.sequence_parallel:
+            return Activations(self.tokens // self.tp, hidden)
+        return Activations(self.tokens, hidden)
 
 
 class Exchange(Struct, frozen=True, gc=False):

@@ -1,83 +1,142 @@
-"""Linear layers under tensor parallelism: Megatron's columns and rows, and SUMMA on a grid."""
+"""Linear layers under tensor parallelism: Megatron-LM's columns and rows, and SUMMA on a 2D grid."""
 
 from math import lcm
 from typing import NamedTuple
 
+from kerbitat.cluster.common.integers import ceil_div
 from kerbitat.cluster.transformer import kernels
-from kerbitat.cluster.transformer.kernels import sweep
-from kerbitat.cluster.transformer.layer import HALF_BYTES, Exchange, Layer, Shard
+from kerbitat.cluster.transformer.kernels import FLOAT_COPY_BYTES, HALF_BYTES, Passes, elementwise
+from kerbitat.cluster.transformer.layer import Exchange, Layer, Shard
+from kerbitat.precision import FP8, Precision
+
+_FP8_COPIES_BYTES = 2  # an operand is cast to FP8 twice: as it is, and transposed
 
 
 class Linear(NamedTuple):
-    """A whole layer's shape. One that `widens` is split by its outputs; the next one, by its inputs."""
+    """A whole layer's shape."""
 
     name: str
     inputs: int
     outputs: int
-    widens: bool
+    column_parallel: bool  # it is split by its outputs; the row-parallel layer that follows it, by its inputs
     bias: bool
-    precision: str
+    precision: Precision
     rows: int  # on this GPU, for each expert
     experts: int = 0  # on this GPU
-    share: float = 1.0  # of a product that is fused with its neighbour's
+    share: float = 1.0  # of a matmul that is fused with its neighbour's
 
 
-def linear(shard: Shard, of: Linear, stored_bytes: float = 0) -> Layer:
-    columns, groups, steps = shard.tp_columns, of.experts or 1, 1
-    if shard.tp_rows > 1:  # each step multiplies one panel of the inputs by one of the weights
-        steps = lcm(shard.tp_rows, columns)
-        inputs, outputs = -(-of.inputs // steps), of.outputs // columns
-        weights, exchanges = of.inputs * of.outputs // shard.tp, _summa(shard, of, steps)
-    else:
-        inputs, outputs = (of.inputs, of.outputs // columns) if of.widens else (of.inputs // columns, of.outputs)
-        weights, exchanges = groups * inputs * outputs, _megatron(shard, of)
-    forward, backward = kernels.products(groups, of.rows, inputs, outputs, of.precision)
-    if steps > 1:
-        forward, backward = (tuple(kernel.times(steps) for kernel in one) for one in (forward, backward))
-    made = groups * of.rows * outputs
-    backward += (sweep(weights, 8, "accumulation"),)  # each micro-batch adds to the fp32 gradients
-    if of.bias:
-        backward += (sweep(made, HALF_BYTES),)
-    if of.precision == "fp8":  # each operand is cast, with a transposed copy; a fused kernel need not read it again
-        each = 4 if shard.eager else 2
-        forward, backward = (sweep(groups * of.rows * inputs * steps, each), *forward), (sweep(made, each), *backward)
-    if of.share != 1:
-        forward, backward = (tuple(kernel.times(of.share) for kernel in one) for one in (forward, backward))
+class _Part(NamedTuple):
+    """What one GPU has of a linear layer."""
+
+    inputs: int  # of each matmul
+    outputs: int
+    steps: int  # how many such matmuls make the forward pass
+    weights: int
+    exchanges: tuple[Exchange, ...]
+
+
+def linear(shard: Shard, whole: Linear, stored_bytes: float = 0) -> Layer:
+    part = _summa_part(shard, whole) if shard.tp_rows > 1 else _megatron_part(shard, whole)
+    passes = _passes(shard, whole, part)
+    biases = (whole.experts or 1) * part.outputs if whole.bias else 0
     return Layer(
-        name=of.name,
-        forward=forward,
-        backward=backward,
-        parameters=round((weights + of.bias * groups * outputs) * of.share),
+        name=whole.name,
+        forward=passes.forward,
+        backward=passes.backward,
+        parameters=round((part.weights + biases) * whole.share),
         stored_bytes=stored_bytes,
-        exchanges=exchanges,
-        expert=of.experts > 0,
+        exchanges=part.exchanges,
+        expert=whole.experts > 0,
     )
 
 
-def _megatron(shard: Shard, of: Linear) -> tuple[Exchange, ...]:
-    """The backward pass of a widening layer hides its collectives behind one of its two products."""
+def _passes(shard: Shard, whole: Linear, part: _Part) -> Passes:
+    matrices = whole.experts or 1
+    matmuls = kernels.matmuls(matrices, whole.rows, part.inputs, part.outputs, whole.precision)
+    if part.steps > 1:
+        matmuls = matmuls.times(part.steps)
+    forward, backward = matmuls
+    output_elements = matrices * whole.rows * part.outputs
+
+    # Each micro-batch adds to the fp32 gradients.
+    backward += (elementwise(part.weights, FLOAT_COPY_BYTES, "accumulation"),)
+    if whole.bias:
+        backward += (elementwise(output_elements, HALF_BYTES),)
+    if whole.precision is FP8:
+        # A fused kernel casts an operand as it makes it. Eager code has to read it again.
+        cast_bytes = _FP8_COPIES_BYTES + (HALF_BYTES if shard.eager else 0)
+        input_elements = matrices * whole.rows * part.inputs * part.steps
+        forward = (elementwise(input_elements, cast_bytes), *forward)
+        backward = (elementwise(output_elements, cast_bytes), *backward)
+
+    passes = Passes(forward, backward)
+    return passes if whole.share == 1 else passes.times(whole.share)
+
+
+def _megatron_part(shard: Shard, whole: Linear) -> _Part:
+    inputs = whole.inputs
+    outputs = whole.outputs
+    if whole.column_parallel:
+        outputs //= shard.tp
+    else:
+        inputs //= shard.tp
+    weights = (whole.experts or 1) * inputs * outputs
+    return _Part(inputs, outputs, steps=1, weights=weights, exchanges=_megatron_exchanges(shard, whole))
+
+
+def _megatron_exchanges(shard: Shard, whole: Linear) -> tuple[Exchange, ...]:
+    """The backward pass of a column-parallel layer hides its collectives behind one of its two matmuls."""
     if shard.tp == 1:
         return ()
-    nbytes = (of.experts or 1) * of.rows * (of.inputs if of.widens else of.outputs) * HALF_BYTES
+    unsplit_width = whole.inputs if whole.column_parallel else whole.outputs
+    nbytes = (whole.experts or 1) * whole.rows * unsplit_width * HALF_BYTES
+    share = whole.share
+
     if not shard.sequence_parallel:
-        return (Exchange("all_reduce", "tp", nbytes, of.widens, of.share, of.widens),)
-    gathered = nbytes / 2 if of.precision == "fp8" and not shard.eager else nbytes
-    if not of.widens:
-        return Exchange("reduce_scatter", "tp", nbytes), Exchange("all_gather", "tp", gathered, True)
+        if whole.column_parallel:
+            return (Exchange("all_reduce", "tp", nbytes, backward=True, count=share, overlapped=True),)
+        return (Exchange("all_reduce", "tp", nbytes, count=share),)
+
+    gathers_in_fp8 = whole.precision is FP8 and not shard.eager
+    gathered_bytes = nbytes / HALF_BYTES if gathers_in_fp8 else nbytes
+    if whole.column_parallel:
+        return (
+            Exchange("all_gather", "tp", gathered_bytes, count=share),
+            # Only this GPU's part of the input was stored, so it is gathered again.
+            Exchange("all_gather", "tp", gathered_bytes, backward=True, count=share, overlapped=True),
+            Exchange("reduce_scatter", "tp", nbytes, backward=True, count=share, overlapped=True),
+        )
     return (
-        Exchange("all_gather", "tp", gathered, False, of.share),
-        Exchange("all_gather", "tp", gathered, True, of.share, True),  # only this GPU's part of the input was stored
-        Exchange("reduce_scatter", "tp", nbytes, True, of.share, True),
+        Exchange("reduce_scatter", "tp", nbytes),
+        Exchange("all_gather", "tp", gathered_bytes, backward=True),
     )
 
 
-def _summa(shard: Shard, of: Linear, steps: int) -> tuple[Exchange, ...]:
+def _summa_part(shard: Shard, whole: Linear) -> _Part:
+    """Each step multiplies one panel of the inputs by one of the weights."""
+    steps = lcm(shard.tp_rows, shard.tp_columns)
+    return _Part(
+        inputs=ceil_div(whole.inputs, steps),
+        outputs=whole.outputs // shard.tp_columns,
+        steps=steps,
+        weights=whole.inputs * whole.outputs // shard.tp,
+        exchanges=_summa_exchanges(shard, whole, steps),
+    )
+
+
+def _summa_exchanges(shard: Shard, whole: Linear, steps: int) -> tuple[Exchange, ...]:
     """Panels of activations go along a row of the grid, and panels of weights down a column. Backward, each of the
     two gradients broadcasts one operand and reduces its own panels."""
-    depth = of.inputs / steps * HALF_BYTES
-    panels = {"tp_row": of.rows * depth, "tp_column": depth * of.outputs / shard.tp_columns}
-    return tuple(
-        Exchange(collective, group, nbytes, backward, steps * of.share)
-        for collective, backward in (("broadcast", False), ("broadcast", True), ("reduce", True))
-        for group, nbytes in panels.items()
+    panel_depth_bytes = whole.inputs / steps * HALF_BYTES
+    activation_bytes = whole.rows * panel_depth_bytes
+    weight_bytes = panel_depth_bytes * whole.outputs / shard.tp_columns
+    count = steps * whole.share
+    return (
+        Exchange("broadcast", "tp_row", activation_bytes, count=count),
+        Exchange("broadcast", "tp_column", weight_bytes, count=count),
+        Exchange("broadcast", "tp_row", activation_bytes, backward=True, count=count),
+        Exchange("broadcast", "tp_column", weight_bytes, backward=True, count=count),
+        Exchange("reduce", "tp_row", activation_bytes, backward=True, count=count),
+        Exchange("reduce", "tp_column", weight_bytes, backward=True, count=count),
     )

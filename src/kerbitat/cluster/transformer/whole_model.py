@@ -1,123 +1,99 @@
-"""A job's whole network for one shard, with the user's own layers and marks."""
+"""All of a model's layers for one shard, with the user's own layers and marks."""
 
 from collections.abc import Sequence
-from math import isfinite
-from numbers import Real
 from typing import NamedTuple, cast
 
 from msgspec import structs
 
-from kerbitat.cluster.common import keys
-from kerbitat.cluster.job.tables import Job
-from kerbitat.cluster.transformer import embedding_and_head as ends
-from kerbitat.cluster.transformer.attention import ATTENTION
+from kerbitat.cluster.common.wording import shown, suggestion
 from kerbitat.cluster.transformer.block import block
-from kerbitat.cluster.transformer.kernels import ARITHMETIC, Kernel, of_work
-from kerbitat.cluster.transformer.layer import GROUPS, Exchange, Layer, Shard
-from kerbitat.cost import Work, work_of
-from kerbitat.cost.collectives import COLLECTIVES
-from kerbitat.cost.parts import PRECISIONS
+from kerbitat.cluster.transformer.description import Model
+from kerbitat.cluster.transformer.embedding_and_head import embedding, head, padded_vocab
+from kerbitat.cluster.transformer.kernels import ARITHMETIC_KINDS, Kernel
+from kerbitat.cluster.transformer.layer import Layer, Shard
+from kerbitat.cluster.transformer.training import Training
+from kerbitat.cluster.transformer.user_layers import checked_layers
+from kerbitat.cost import work_of
 from kerbitat.errors import InputError
 
+_TRAINING_FLOPS_PER_FORWARD = 3  # as MFU counts them: a backward pass is two forward ones
 
-class Network(NamedTuple):
+
+class Sections(NamedTuple):
+    """The block stands for each of the model's `layers` blocks, which are all alike."""
+
     embedding: list[Layer]
     block: list[Layer]
     head: list[Layer]
 
 
-SECTIONS = Network._fields
+SECTIONS = Sections._fields
 EMBEDDING, BLOCK, HEAD = range(len(SECTIONS))
 
 
-def network_of(job: Job, shard: Shard, padded: bool = True) -> Network:
-    model, training = job.model, job.training
-    layers = block(model, training, shard)
+class Totals(NamedTuple):
+    parameters: int
+    flops_per_sample: float  # of matmuls and attention, forward and backward; masked attention is no work
+
+
+def sections_of(model: Model, training: Training, shard: Shard, pad_vocab: bool = True) -> Sections:
+    block_layers = block(model, training, shard)
     if model.block is not None:
-        layers = _own_layers(model.block(shard, layers))
+        block_layers = checked_layers(model.block(shard, block_layers))
     if training.recomputed or training.unstored:
-        layers = [
-            structs.replace(
-                layer,
-                recomputed=layer.recomputed or layer.name in training.recomputed,
-                stores=layer.stores and layer.name not in training.unstored,
-            )
-            for layer in layers
-        ]
-    vocab = ends.padded_vocab(model.vocab, shard.tp) if padded else model.vocab
-    return Network(ends.embedding(model, training, shard, vocab), layers, ends.head(model, training, shard, vocab))
+        block_layers = [_marked(layer, training) for layer in block_layers]
+    vocab = padded_vocab(model.vocab, shard.tp) if pad_vocab else model.vocab
+    return Sections(embedding(model, training, shard, vocab), block_layers, head(model, training, shard, vocab))
 
 
-def kernels_of(layer: Layer) -> tuple[Sequence[Kernel], Sequence[Kernel]]:
-    """Forward and backward. In a Network, all of a user's Work has become kernels."""
-    return cast(Sequence[Kernel], layer.forward), cast(Sequence[Kernel], layer.backward)
+def _marked(layer: Layer, training: Training) -> Layer:
+    recomputed = layer.recomputed or layer.name in training.recomputed
+    stores = layer.stores and layer.name not in training.unstored
+    return structs.replace(layer, recomputed=recomputed, stores=stores)
 
 
-def repeats(layer: Layer, section: int) -> tuple[bool, bool, bool]:
-    """Whether the layer runs forward a second time, for each way to recompute."""
-    inside = section == BLOCK
-    return layer.recomputed, layer.recomputed or (inside and layer.name == ATTENTION), inside
+def section_count(model: Model, section: int) -> int:
+    return model.layers if section == BLOCK else 1
 
 
-def totals(job: Job) -> tuple[int, float]:
-    """The model's parameters, and the FLOPs of its products for one sample, as MFU counts them: a backward pass is
-    two forward ones, and masked attention is no work."""
-    plain = structs.replace(job, training=structs.replace(job.training, attention="flash"))
-    network = network_of(plain, Shard(job.training.sequence), padded=False)
-    names = [layer.name for layer in network.block]
-    for key in ("recomputed", "unstored"):
-        for name in getattr(job.training, key):
-            if name not in names:
-                raise InputError(
-                    f"training.{key} names {keys.shown(name)}, no layer of a block. {keys.nearest(name, names)}"
-                )
-    parameters, flops = 0, 0.0
-    for count, layers in zip((1, job.model.layers, 1), network, strict=True):
+def forward_kernels(layer: Layer) -> Sequence[Kernel]:
+    """For a layer from `sections_of`, where all of a user's Work has become kernels."""
+    return cast(Sequence[Kernel], layer.forward)
+
+
+def backward_kernels(layer: Layer) -> Sequence[Kernel]:
+    return cast(Sequence[Kernel], layer.backward)
+
+
+def totals_of(model: Model, training: Training) -> Totals:
+    """Raises an InputError if `training` marks a layer that the block lacks."""
+    with_flash = structs.replace(training, attention="flash")  # whose FLOPs leave out what is masked
+    one_sample = Shard(training.sequence)
+    sections = sections_of(model, with_flash, one_sample, pad_vocab=False)
+    _check_marks(training, sections.block)
+
+    parameters = 0
+    flops = 0.0
+    for section, layers in enumerate(sections):
+        count = section_count(model, section)
         parameters += count * sum(layer.parameters for layer in layers)
-        forward = (kernel for layer in layers for kernel in kernels_of(layer)[0] if kernel.kind in ARITHMETIC)
-        flops += 3 * count * sum(kernel.runs * work_of(kernel.call).flops for kernel in forward)
-    return parameters, flops
+        flops += _TRAINING_FLOPS_PER_FORWARD * count * _forward_flops(layers)
+    return Totals(parameters, flops)
 
 
-def _own_layers(layers: object) -> list[Layer]:
-    if not isinstance(layers, list | tuple) or not layers or not all(isinstance(layer, Layer) for layer in layers):
-        raise InputError(f"model.block returned {keys.shown(layers)}. Return a list of kerbitat.Layer.")
-    return [_own_layer(layer) for layer in layers]
+def _forward_flops(layers: list[Layer]) -> float:
+    flops = 0.0
+    for layer in layers:
+        for kernel in forward_kernels(layer):
+            if kernel.kind in ARITHMETIC_KINDS:
+                flops += kernel.runs * work_of(kernel.call).flops
+    return flops
 
 
-def _own_layer(layer: Layer) -> Layer:
-    said = f"The layer {keys.shown(layer.name)}"
-
-    def amounts(**values: object) -> None:
-        for name, value in values.items():
-            if not isinstance(value, Real) or not 0 <= float(value) < 1e18 or not isfinite(value):
-                raise InputError(f"{said} has {name}={keys.shown(value)}. Give a number from 0 to 1e18.")
-
-    def choice(name: str, value: object, known: Sequence[str]) -> None:
-        if value not in known:
-            raise InputError(f"{said} has the unknown {name} {keys.shown(value)}. {keys.nearest(value, known)}")
-
-    def kernel(work: object) -> Kernel:
-        if isinstance(work, Kernel):
-            return work
-        if not isinstance(work, Work):
-            raise InputError(f"{said} has {keys.shown(work)} in a pass. Give kerbitat.Work(flops=, nbytes=).")
-        amounts(flops=work.flops, nbytes=work.nbytes)
-        choice("precision", work.precision, PRECISIONS)
-        return of_work(work)
-
-    def listed(given: object) -> Sequence[object]:
-        return given if isinstance(given, list | tuple) else [given]
-
-    amounts(parameters=layer.parameters, stored_bytes=layer.stored_bytes, scratch_bytes=layer.scratch_bytes or 0)
-    exchanges = []
-    for exchange in listed(layer.exchanges):
-        if not isinstance(exchange, Exchange):
-            raise InputError(f"{said} has the exchange {keys.shown(exchange)}. Give a kerbitat.Exchange.")
-        choice("collective", exchange.collective, COLLECTIVES)
-        choice("group", exchange.group, GROUPS)
-        amounts(nbytes=exchange.nbytes, count=exchange.count)
-        exchanges.append(exchange)
-    forward, backward = (tuple(map(kernel, listed(one))) for one in (layer.forward, layer.backward))
-    own = {"name": str(layer.name), "parameters": int(layer.parameters), "exchanges": tuple(exchanges)}
-    return structs.replace(layer, forward=forward, backward=backward, **own)
+def _check_marks(training: Training, block_layers: list[Layer]) -> None:
+    known = [layer.name for layer in block_layers]
+    marks = {"recomputed": training.recomputed, "unstored": training.unstored}
+    for key, names in marks.items():
+        for name in names:
+            if name not in known:
+                raise InputError(f"training.{key} names {shown(name)}, no layer of a block. {suggestion(name, known)}")

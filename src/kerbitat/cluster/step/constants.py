@@ -1,0 +1,29 @@
+"""The constants that `python -m fit.cluster` fits to published training runs.
+
+matmul, fp8_matmul, attention, flash_attention, streaming, accumulation
+                the time of that kind of kernel in a long run, over its time alone
+throttling      the first three are also multiplied by the GPU's TFLOP/s for each watt, raised to this power
+gap_us          that the GPU idles between two kernels
+collective      the time of an exposed collective in a run, over its time alone: it waits for its slowest GPU
+hidden_share    the share of a hidden collective's time that the kernels beside it lose
+launch_us       that the host takes for a kernel
+call_us         that it takes for a collective
+sharpness       how closely a pass follows the slower of the host and the GPU
+gpu_spread      the standard deviation of the GPUs' speeds, over their mean
+sigma           the log-scale spread of the error, beyond what links and the host explain
+"""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+CONSTANTS_FILE = Path(__file__).parents[1] / "constants.json"
+
+Constants = Mapping[str, float]
+
+
+@cache
+def fitted() -> Constants:
+    constants: Constants = json.loads(CONSTANTS_FILE.read_text(encoding="utf-8"))
+    return constants

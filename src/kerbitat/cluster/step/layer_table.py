@@ -1,0 +1,88 @@
+"""The model's layers for many shards, as one table: a row for each shard, and a slot for each layer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kerbitat.cluster.common.arrays import Mask
+from kerbitat.cluster.job.layout import RECOMPUTE
+from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.transformer.attention import ATTENTION
+from kerbitat.cluster.transformer.layer import Layer, Shard
+from kerbitat.cluster.transformer.whole_model import BLOCK, SECTIONS, sections_of
+from kerbitat.cost.costs import Floats, Ints
+
+# The kinds of parameter: those that every replica holds, and those that expert parallelism shares out.
+DENSE, EXPERT = range(2)
+RECOMPUTE_NONE, RECOMPUTE_ATTENTION, RECOMPUTE_FULL = range(len(RECOMPUTE))
+
+_PADDING = Layer(name="", forward=(), backward=())  # fills up a row that is shorter than others
+_EMBEDDING_TABLE_SLOT = 0
+
+
+@dataclass(frozen=True)
+class LayerTable:
+    shards: list[Shard]
+    layers: list[Layer]  # each distinct one once
+    layer_index: Ints  # [shards, slots] into `layers`
+    section: Ints  # [shards, slots]
+
+    def of_slots(self, attribute: str) -> Floats:
+        """[shards, slots]: an attribute of each slot's Layer, with NaN for None."""
+        values = np.array([getattr(layer, attribute) for layer in self.layers], dtype=float)
+        return values[self.layer_index]
+
+    @cached_property
+    def in_section(self) -> Floats:
+        """[shards, slots, sections]: 1 for the section that a slot is in, else 0."""
+        return np.eye(len(SECTIONS))[self.section]
+
+    def sum_by_section(self, values: Floats) -> Floats:
+        """From [shards, slots, ...] to [shards, sections, ...]."""
+        return np.einsum("swc,sw...->sc...", self.in_section, values)
+
+    @cached_property
+    def recomputed(self) -> Mask:
+        """[shards, slots, ways]: whether the layer runs forward a second time."""
+        marked = self.of_slots("recomputed") > 0
+        in_block = self.section == BLOCK
+        is_attention = np.array([layer.name == ATTENTION for layer in self.layers])[self.layer_index]
+        recomputed = np.empty((*self.section.shape, len(RECOMPUTE)), dtype=bool)
+        recomputed[..., RECOMPUTE_NONE] = marked
+        recomputed[..., RECOMPUTE_ATTENTION] = marked | (in_block & is_attention)
+        recomputed[..., RECOMPUTE_FULL] = in_block
+        return recomputed
+
+    @cached_property
+    def parameters(self) -> Floats:
+        """[shards, sections, DENSE and EXPERT]."""
+        counts = self.of_slots("parameters")
+        is_expert = self.of_slots("expert")
+        return self.sum_by_section(np.stack([counts * (1 - is_expert), counts * is_expert], axis=-1))
+
+    @cached_property
+    def embedding_parameters(self) -> Floats:
+        """[shards]: those of the table that a tied head shares."""
+        return self.of_slots("parameters")[:, _EMBEDDING_TABLE_SLOT]
+
+
+def layer_table(job: Job, shards: list[Shard]) -> LayerTable:
+    index_of = {_PADDING: 0}
+    index_rows = []
+    section_rows = []
+    for shard in shards:
+        indices = []
+        sections = []
+        for section, layers in enumerate(sections_of(job.model, job.training, shard)):
+            indices += [index_of.setdefault(layer, len(index_of)) for layer in layers]
+            sections += [section] * len(layers)
+        index_rows.append(indices)
+        section_rows.append(sections)
+    return LayerTable(shards, list(index_of), _padded(index_rows), _padded(section_rows))
+
+
+def _padded(rows: list[list[int]]) -> Ints:
+    """With zeros. Only a user's own block can have more layers for one shard than for another."""
+    width = max(map(len, rows))
+    return np.array([row + [0] * (width - len(row)) for row in rows], dtype=np.int64)

@@ -1,0 +1,135 @@
+"""Many layouts as one array for each key, and where they place their GPUs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kerbitat.cluster.common.arrays import Mask
+from kerbitat.cluster.job.layout import AXES, ORDERS, RECOMPUTE, SHARD_GRADIENTS, SHARD_OPTIMIZER, Layout
+from kerbitat.cluster.job.stages import blocks_by_kind_of_stage
+from kerbitat.cluster.job.tables import Job
+from kerbitat.cost.costs import Ints
+
+
+def _axes_of(order: str) -> list[int]:
+    return [AXES.index(axis) for axis in order.split("-")]
+
+
+_AXES_BY_ORDER = np.array([_axes_of(order) for order in ORDERS])  # [orders, axes], innermost first
+
+
+class InDomain(NamedTuple):
+    """How many GPUs of each group share an NVLink domain or a PCIe node. Arrays are [N]."""
+
+    tp: Ints
+    cp: Ints
+    dp: Ints
+    pp: Ints
+    tp_row: Ints
+    tp_column: Ints
+    ep: Ints
+
+
+class LayoutArrays(NamedTuple):
+    """Arrays are [N]. Choices are indices into their lists, and flags are 0 or 1."""
+
+    # The split: the keys that decide whether a layout is valid.
+    dp: Ints
+    tp: Ints
+    pp: Ints
+    cp: Ints
+    ep: Ints
+    tp_rows: Ints
+    micro_batch: Ints
+    interleave: Ints
+    ring: Ints
+    first_blocks: Ints  # on each kind of stage
+    middle_blocks: Ints
+    last_blocks: Ints
+    sequence_parallel: Ints
+    # The options: any values go with any split.
+    tp_overlap: Ints
+    dp_overlap: Ints
+    zero: Ints
+    recompute: Ints
+    order: Ints
+
+    def take(self, rows: Ints | Mask) -> "LayoutArrays":
+        return LayoutArrays(*(column[rows] for column in self))
+
+    @property
+    def size(self) -> int:
+        return len(self.dp)
+
+    @property
+    def replicas(self) -> Ints:
+        return self.dp * self.cp
+
+    @property
+    def tp_columns(self) -> Ints:
+        return self.tp // self.tp_rows
+
+    @property
+    def fsdp(self) -> Mask:
+        return (self.zero >= SHARD_GRADIENTS) & (self.replicas > 1)
+
+    @property
+    def effective_zero(self) -> Ints:
+        """The ZeRO stage in effect. One replica has nothing to shard, and in a pipeline FSDP keeps whole weights and
+        gradients from the first micro-batch to the last."""
+        zero = np.where(self.pp > 1, np.minimum(self.zero, SHARD_OPTIMIZER), self.zero)
+        return zero * (self.replicas > 1)
+
+    @property
+    def tp_can_overlap(self) -> Mask:
+        """Frameworks can overlap a gather or a scatter with its matmul, but not an all-reduce."""
+        return (self.sequence_parallel > 0) | (self.tp_rows > 1)
+
+    def in_domain(self, gpus_per_domain: int) -> InDomain:
+        """The innermost axis takes as much of a domain as it can fill evenly, and the next one shares what is left."""
+        degrees = np.stack([getattr(self, axis) for axis in AXES])  # [axes, N]
+        inside = np.ones_like(degrees)
+        room = np.full(self.size, gpus_per_domain)
+        rows = np.arange(self.size)
+        for axis in _AXES_BY_ORDER[self.order].T:  # [N]: each layout's next axis
+            inside[axis, rows] = np.gcd(degrees[axis, rows], room)
+            room //= inside[axis, rows]
+        tp, cp, dp, pp = inside
+        tp_row = np.gcd(self.tp_columns, tp)
+        return InDomain(tp, cp, dp, pp, tp_row=tp_row, tp_column=tp // tp_row, ep=np.gcd(self.ep, dp * cp))
+
+
+def split_row(job: Job, layout: Layout) -> list[int]:
+    """One layout's values for the first fields of LayoutArrays: those of the split."""
+    blocks = blocks_by_kind_of_stage(job.model.layers, layout)
+    return [
+        layout.dp,
+        layout.tp,
+        layout.pp,
+        layout.cp,
+        layout.ep,
+        layout.tp_rows,
+        layout.micro_batch,
+        layout.interleave,
+        layout.cp_mode == "ring",
+        blocks.first,
+        blocks.middle,
+        blocks.last,
+        layout.sequence_parallel,
+    ]
+
+
+def _options_row(layout: Layout) -> list[int]:
+    return [
+        layout.tp_overlap,
+        layout.dp_overlap,
+        layout.zero,
+        RECOMPUTE.index(layout.recompute),
+        ORDERS.index(layout.order),
+    ]
+
+
+def arrays_of(job: Job, layouts: Sequence[Layout]) -> LayoutArrays:
+    rows = [split_row(job, layout) + _options_row(layout) for layout in layouts]
+    return LayoutArrays(*np.array(rows, dtype=np.int64).T)
