@@ -7,6 +7,7 @@ import pytest
 
 from kerbitat import estimate
 from kerbitat.cluster.step.schedule import MOST_SLOTS, simulate
+from kerbitat.notices import Weight
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 
 LARGE = GPT | {"layers": 48, "hidden": 6144, "heads": 48}
@@ -33,6 +34,15 @@ def test_a_layout_that_does_not_fit_says_so():
     e = estimate(job(LLAMA_8B))
     assert not e.fits
     assert any("does not fit" in warning for warning in e.warnings)
+
+
+def test_each_warning_is_a_notice_with_its_code_and_figures():
+    e = estimate(job(LLAMA_8B | {"layers": 65}, pp=2))
+    too_large, uneven = e.notices
+    assert e.warnings == [too_large.text, uneven.text]
+    assert (too_large.code, too_large.weight) == ("cluster_does_not_fit", Weight.CRITICAL)
+    assert too_large.fields["peak_gib"] == e.peak_memory_bytes / 2**30
+    assert (uneven.code, uneven.fields) == ("cluster_uneven_stages", {"pp": 2, "layers": 65})
 
 
 @pytest.mark.parametrize(("stages", "micro_batches", "chunks"), [(1, 3, 1), (4, 2, 1), (4, 8, 1), (4, 8, 3), (2, 2, 4)])

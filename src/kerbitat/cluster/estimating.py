@@ -89,6 +89,7 @@ def estimate_of(job: Job, layout: Layout) -> Estimate:
         flags=flags_of(job, layout),
         assumptions=assumptions_of(job, layout, eager),
         warnings=texts(notices),
+        notices=notices,
     )
 
 

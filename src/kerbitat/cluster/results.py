@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kerbitat.cluster.step.schedule import Schedule, simulate
 from kerbitat.display import Results, repr_html
+from kerbitat.notices import Notice
 
 
 class PassCost(Struct, kw_only=True):
@@ -84,7 +85,8 @@ class Estimate(Struct, kw_only=True):
     stages: list[Stage]
     flags: Flags
     assumptions: list[str]  # defaults that were taken for what the job does not say
-    warnings: list[str]
+    warnings: list[str]  # the texts of `notices`
+    notices: list[Notice]
 
     def schedule(self) -> Schedule:
         """When each stage runs each micro-batch."""
