@@ -7,6 +7,8 @@ import pytest
 
 from kerbitat import estimate
 from kerbitat.cluster.step.schedule import MOST_SLOTS, simulate
+from kerbitat.gpus import find
+from kerbitat.gpus.memory import usable_bytes
 from kerbitat.notices import Weight
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 
@@ -28,6 +30,11 @@ def test_one_gpu_sends_nothing():
     e = estimate(job())
     assert not any(e.sent_bytes_by_group.values())
     assert {cause for cause, ms in e.ms_by_cause.items() if ms} == {"compute", "memory", "host", "optimizer"}
+
+
+def test_only_a_job_on_several_gpus_leaves_room_for_nccl():
+    assert estimate(job()).capacity_bytes == usable_bytes(find("H100"))
+    assert estimate(job(dp=2)).capacity_bytes == usable_bytes(find("H100"), communicates=True)
 
 
 def test_a_layout_that_does_not_fit_says_so():

@@ -13,9 +13,9 @@ from kerbitat.cluster.common.wording import shown, suggestion
 from kerbitat.cost.collectives import COLLECTIVES, Curve, Fabric, fabric_of
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, Price, find, price_table
+from kerbitat.gpus.memory import usable_bytes
 from kerbitat.readers.nccl_tests import read_nccl_tests
 
-_RESERVED_BYTES = 3 << 29  # the CUDA context, loaded kernels and NCCL's buffers: a guess, not a measurement
 # Keys that have the same names in a Fabric.
 _AS_IN_FABRIC = ("link_gb_s", "link_latency_us", "link_efficiency", "network_latency_us", "network_efficiency")
 
@@ -61,7 +61,7 @@ class Cluster(Struct, frozen=True, kw_only=True):
 
     @property
     def capacity_bytes(self) -> int:
-        return max(0, self.gpu.memory_bytes - _RESERVED_BYTES)
+        return usable_bytes(self.gpu, communicates=self.gpus > 1)
 
 
 def read_cluster(given: object) -> Cluster:
