@@ -6,7 +6,10 @@ import sys
 import pytest
 
 from kerbitat import estimate
-from kerbitat.cluster.schedule import MOST_SLOTS, simulate
+from kerbitat.cluster.step.schedule import MOST_SLOTS, simulate
+from kerbitat.gpus import find
+from kerbitat.gpus.memory import usable_bytes
+from kerbitat.notices import Weight
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 
 LARGE = GPT | {"layers": 48, "hidden": 6144, "heads": 48}
@@ -29,10 +32,24 @@ def test_one_gpu_sends_nothing():
     assert {cause for cause, ms in e.ms_by_cause.items() if ms} == {"compute", "memory", "host", "optimizer"}
 
 
+def test_only_a_job_on_several_gpus_leaves_room_for_nccl():
+    assert estimate(job()).capacity_bytes == usable_bytes(find("H100"))
+    assert estimate(job(dp=2)).capacity_bytes == usable_bytes(find("H100"), communicates=True)
+
+
 def test_a_layout_that_does_not_fit_says_so():
     e = estimate(job(LLAMA_8B))
     assert not e.fits
     assert any("does not fit" in warning for warning in e.warnings)
+
+
+def test_each_warning_is_a_notice_with_its_code_and_figures():
+    e = estimate(job(LLAMA_8B | {"layers": 65}, pp=2))
+    too_large, uneven = e.notices
+    assert e.warnings == [too_large.text, uneven.text]
+    assert (too_large.code, too_large.weight) == ("cluster_does_not_fit", Weight.CRITICAL)
+    assert too_large.fields["peak_gib"] == e.peak_memory_bytes / 2**30
+    assert (uneven.code, uneven.fields) == ("cluster_uneven_stages", {"pp": 2, "layers": 65})
 
 
 @pytest.mark.parametrize(("stages", "micro_batches", "chunks"), [(1, 3, 1), (4, 2, 1), (4, 8, 1), (4, 8, 3), (2, 2, 4)])

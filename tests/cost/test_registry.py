@@ -15,7 +15,6 @@ torch = pytest.importorskip("torch")
 NOT_IN_THE_DISPATCHER = {
     "aten::fused",  # The fusion pass makes it.
     "aten::scaled_dot_product_attention_backward",  # A dry run records it, whichever the backend.
-    # A function of autograd's, with no schema.
 }
 ONLY_IN_RECENT_RELEASES = {"aten::_foreach_clone", "aten::_foreach_mm", "aten::_foreach_powsum", "aten::_scaled_mm_v2"}
 ADDED_BY_DRY_RUNS = {"allowed_backends"}

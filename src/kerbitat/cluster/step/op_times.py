@@ -1,0 +1,45 @@
+"""The time of ops on one GPU, each worked out once however many layouts use it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kerbitat.cost import BASES, price_calls
+from kerbitat.cost.costs import Floats
+from kerbitat.errors import InputError
+from kerbitat.gpus import Gpu
+from kerbitat.notices import Notice, distinct
+from kerbitat.record import Call
+
+
+class OpCosts(NamedTuple):
+    """Of ops that are timed alone. Arrays are [calls]."""
+
+    time_us: Floats
+    memory_share: Floats  # of that time
+    flops: Floats
+    nbytes: Floats
+
+
+class OpTimes:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.notices: list[Notice] = []  # what the cost model had to assume
+        self._known: dict[Call, list[float]] = {}  # the fields of OpCosts
+
+    def of(self, calls: Sequence[Call]) -> OpCosts:
+        unknown = [call for call in calls if call not in self._known]
+        if unknown:
+            self._price(list(dict.fromkeys(unknown)))
+        rows = np.array([self._known[call] for call in calls])
+        return OpCosts(*rows.T)
+
+    def _price(self, calls: list[Call]) -> None:
+        costs = price_calls(calls, [self.gpu])
+        if (costs.basis == BASES.index("fallback")).any():
+            raise InputError("A layer of this job is too large to price. Lower its micro_batch or its sequence.")
+        only_gpu = 0
+        priced = OpCosts(costs.time_us[only_gpu], costs.memory_share[only_gpu], costs.flops, costs.nbytes)
+        self._known.update(zip(calls, np.column_stack(priced).tolist(), strict=True))
+        self.notices = distinct(self.notices + costs.notices[only_gpu])
