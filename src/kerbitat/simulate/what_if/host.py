@@ -37,7 +37,7 @@ def as_cuda_graph(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
             host_us=0.0 if position else launch_us,
             gap_us=min(node.gap_us, GRAPH_GAP_US),
             in_cuda_graph=True,
-            waits=tuple(wait._replace(delay_us=-launch_us) for wait in node.waits if is_at_end),
+            waits=tuple(wait._replace(delay_us=0.0) for wait in node.waits if is_at_end),
         )
         nodes.append(replayed)
 
