@@ -15,7 +15,8 @@ def link_gb_s(gpu: Gpu) -> float:
 
 
 def transfer_us(transfer: Transfer, gpu: Gpu) -> float:
-    return _LATENCY_US + transfer.nbytes / (1e3 * min(_PAGEABLE_GB_S, link_gb_s(gpu)))
+    rate_gb_s = link_gb_s(gpu) if transfer.is_pinned else min(_PAGEABLE_GB_S, link_gb_s(gpu))
+    return _LATENCY_US + transfer.nbytes / (1e3 * rate_gb_s)
 
 
 def transfer_ratio(copy: Kernel, measured_us: float, source: Gpu, target: Gpu) -> float:

@@ -1,10 +1,11 @@
 """From a dry run to its work graph: one node for each op, on one stream."""
 
 from kerbitat.ops import Lowered, arguments_of
+from kerbitat.ops.builtin.copies import Transfer
 from kerbitat.record import Call, Profile
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.graph import Gradient, HostWait, Node, WorkGraph
-from kerbitat.simulate.host import GRAPH_GAP_US
+from kerbitat.simulate.host import GRAPH_GAP_US, STAGED_COPY_BYTES
 
 _NOTHING_MEASURED = "Nothing was measured: each op is priced from its shapes, and the host's time from the ops' kinds."
 
@@ -43,8 +44,14 @@ def _blocks_host(call: Call) -> bool:
     op = arguments_of(call)
     if op.spec.waits_for_gpu:
         tensor = call.tensor(0)
-        return tensor is not None and not tensor.on_host
-    return bool(Lowered(call).transfers) and call.value(2) is not True
+        return tensor is None or not tensor.on_host
+    is_asynchronous = op.has("non_blocking") and op.value("non_blocking") is True
+    return any(not (is_asynchronous and _can_run_alone(transfer)) for transfer in Lowered(call).transfers)
+
+
+def _can_run_alone(transfer: Transfer) -> bool:
+    """From pageable memory, the host itself feeds the copy, whatever the call asks for."""
+    return transfer.is_pinned or transfer.nbytes <= STAGED_COPY_BYTES
 
 
 def _gradients(profile: Profile) -> list[Gradient]:

@@ -16,6 +16,7 @@ from kerbitat.capture.dry.operators import map_tensors
 from kerbitat.capture.dry.storages import CPU, CUDA
 from kerbitat.capture.patches import Patches
 from kerbitat.notices import NoticeKind, Weight
+from kerbitat.ops.builtin.views import SYNCHRONIZE
 from kerbitat.record import Call
 
 # Code that asks is told of an Ampere card with 80 GB: the oldest that takes every usual fast path.
@@ -132,7 +133,7 @@ def _on_one_gpu(parallel: Any, *args: Any, **kwargs: Any) -> Any:
 
 def install_cuda(run: Dispatcher, patches: Patches) -> None:
     def synchronize(*_: Any, **__: Any) -> None:
-        run.tape.add(Call("cuda::synchronize"))
+        run.tape.add(Call(SYNCHRONIZE))
 
     def describing(value: Any, *_: Any, **__: Any) -> Any:
         run.tape.note(_ASKED_FOR_GPU(), own=True)

@@ -22,4 +22,5 @@ define(
     _cudnn_init_dropout_state _cudnn_rnn_flatten_weight profiler::* prim::* _c10d_functional::wait_tensor""",
     lowering=nothing,
 )
+define(SYNCHRONIZE, lowering=nothing, waits_for_gpu=True)
 define(GRADIENT_STORE, arguments="gradient", batch_axis=BatchAxis.NONE)
