@@ -12,13 +12,13 @@ from kerbitat.prediction.step_times import StepTimes, times_of
 from kerbitat.record import Stretch
 from kerbitat.simulate.graph import WorkGraph
 from kerbitat.simulate.lowering import graph_of
+from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.memory.peak import StepMemory
 from kerbitat.simulate.pricing.priced import PricedStep
 from kerbitat.simulate.pricing.step import price
 from kerbitat.simulate.pricing.timing import price_timing
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.shapes import recorded_batch
-from kerbitat.simulate.what_if.batch import grown_allocations
 from kerbitat.simulate.what_if.passes import apply_scenario
 
 
@@ -96,7 +96,7 @@ class Piece:
     def _memory_graph_at(self, batch: int) -> WorkGraph:
         graph = self._graph_at_recorded_batch
         if graph.is_peak_measured and self.recorded_batch:  # Its nodes have no bearing on it, and may be very many.
-            return replace(graph, allocations=grown_allocations(graph, batch / self.recorded_batch))
+            return with_peak_rescaled(graph, activations=batch / self.recorded_batch)
         return self._graph_for(structs.replace(self._scenario, batch=batch)) if graph.allocations else graph
 
     @cached_property

@@ -95,6 +95,7 @@ class WorkGraph:
 
     allocations: Sequence[Allocation] = ()  # Their `first_op` and `last_op` are ids of nodes.
     is_peak_measured: bool = False  # The allocations are then only shares of that peak, and all live at once.
+    is_state_guessed: bool = False  # So are those shares, and no notice has said so yet.
     gradients: Sequence[Gradient] = ()
     communicates: bool = False
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 from msgspec import structs
 
 from kerbitat.errors import InputError
-from kerbitat.record import Allocation, Profile
+from kerbitat.record import Profile
 from kerbitat.simulate.from_dry_run import graph_of_dry_run
 from kerbitat.simulate.from_trace.lowering import graph_of_trace
 from kerbitat.simulate.graph import WorkGraph
+from kerbitat.simulate.memory.measured import with_measured_peak
 from kerbitat.simulate.shapes import weight_shapes
 
 
@@ -39,14 +40,4 @@ def _lowered(profile: Profile, step: int | str | None, device: int | None) -> Wo
     graph = replace(graph, batch=profile.batch, weight_shapes=weight_shapes(profile))
     if profile.allocations or profile.peak_memory_bytes is None:
         return graph
-    return replace(graph, allocations=_shares_of_peak(profile.peak_memory_bytes, profile), is_peak_measured=True)
-
-
-def _shares_of_peak(peak_bytes: int, profile: Profile) -> list[Allocation]:
-    """What stays between steps is the model's state. The rest grows with the batch."""
-    if profile.resident_bytes is None:
-        return [Allocation(peak_bytes, "temporaries")]
-    return [
-        Allocation(profile.resident_bytes, "weights"),
-        Allocation(peak_bytes - profile.resident_bytes, "activations", batched=True),
-    ]
+    return with_measured_peak(graph, profile.peak_memory_bytes, profile.resident_bytes)

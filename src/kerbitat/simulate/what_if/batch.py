@@ -8,9 +8,10 @@ from msgspec import structs
 
 from kerbitat.cost.kernel_names import describe_kernel
 from kerbitat.errors import InputError
-from kerbitat.record import Allocation, Call
+from kerbitat.record import Call
 from kerbitat.simulate.engine import COMMUNICATION
 from kerbitat.simulate.graph import Node, WorkGraph, resized
+from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.what_if.batch_axes import Rebatch
 
@@ -27,17 +28,17 @@ def at_batch(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
         raise InputError("The recording does not show its batch size. State it with --recorded-batch.")
     rewrite = cache(Rebatch(graph.weight_shapes, old, new))
     nodes = [_grown(node, rewrite(node.call) if node.call else None, new / old) for node in graph.nodes]
-    graph = replace(graph, nodes=nodes, allocations=grown_allocations(graph, new / old), batch=new)
+    graph = _with_allocations_grown(replace(graph, nodes=nodes, batch=new), new / old)
     graph = graph.doubted(_SIGMA_PER_DOUBLING * abs(log2(new / old)), 0.0 if scenario.precision else HOST_SIGMA)
     is_read = graph.is_batch_read
     source = ", as read from the shapes (--recorded-batch corrects it)," if is_read else ""
     return graph.explained(f"The batch is changed from {old}{source} to {new}.")
 
 
-def grown_allocations(graph: WorkGraph, ratio: float) -> list[Allocation]:
-    if graph.is_peak_measured and len(graph.allocations) == 1:
-        return []
-    return [resized(one, ratio) if one.batched else one for one in graph.allocations]
+def _with_allocations_grown(graph: WorkGraph, ratio: float) -> WorkGraph:
+    if graph.is_peak_measured:
+        return with_peak_rescaled(graph, activations=ratio)
+    return replace(graph, allocations=[resized(one, ratio) if one.batched else one for one in graph.allocations])
 
 
 def _grown(node: Node, call: Call | None, ratio: float) -> Node:

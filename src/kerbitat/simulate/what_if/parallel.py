@@ -10,6 +10,7 @@ from kerbitat.notices import NoticeKind, Weight
 from kerbitat.record import Allocation
 from kerbitat.simulate.engine import COMMUNICATION
 from kerbitat.simulate.graph import NO_NODE, Exchange, Gradient, Node, WorkGraph, resized
+from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.what_if.gradients import BackwardPass, exchanged_passes
 
@@ -110,6 +111,8 @@ def _sharded(graph: WorkGraph, gpus: int) -> WorkGraph:
     nodes = [
         structs.replace(node, share=node.share / gpus) if node.phase == "optimizer" else node for node in graph.nodes
     ]
+    if graph.is_peak_measured:
+        return with_peak_rescaled(replace(graph, nodes=nodes), state=1 / gpus)
     allocations = [resized(one, 1 / gpus) if one.category in _SHARDED else one for one in graph.allocations]
     return replace(graph, nodes=nodes, allocations=allocations)
 

@@ -14,7 +14,8 @@ from kerbitat.ops.builtin.copies import cast
 from kerbitat.ops.spec import Autocast, BatchAxis, ShowsBatch
 from kerbitat.record import Allocation, Call, Tensor
 from kerbitat.simulate.constants import fitted
-from kerbitat.simulate.graph import NO_NODE, Node, WorkGraph, resized
+from kerbitat.simulate.graph import NO_NODE, Node, WorkGraph
+from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.shapes import tensors_of
 from kerbitat.simulate.what_if.dtypes import (
     FLOAT32,
@@ -52,8 +53,11 @@ def with_autocast(graph: WorkGraph, dtype: str) -> WorkGraph:
                 _cast_for(node, next(ids), call, own_host_us) for call in casts_for(node.call)
             ]
         previous_id = node.id
-    allocations = _narrowed_allocations(graph, nodes, dtype)
-    return replace(graph, nodes=nodes, allocations=allocations).with_nodes_added(casts_behind)
+    if graph.is_peak_measured:
+        graph = with_peak_rescaled(graph, activations=0.5)  # Autocast keeps some in fp32, so this is optimistic.
+    elif graph.allocations:
+        graph = replace(graph, allocations=_narrowed_allocations(graph, nodes, dtype))
+    return replace(graph, nodes=nodes).with_nodes_added(casts_behind)
 
 
 def _cast_for(node: Node, new_id: int, call: Call, host_us: float) -> Node:
@@ -117,11 +121,6 @@ class _Rules:
 
 
 def _narrowed_allocations(graph: WorkGraph, narrowed_nodes: list[Node], dtype: str) -> list[Allocation]:
-    """Autocast keeps some activations in fp32, so halving all that was measured is optimistic."""
-    if graph.is_peak_measured:
-        return _with_measured_activations_resized(graph, 0.5)
-    if not graph.allocations:
-        return []
     allocations = []
     for one in graph.allocations:
         is_activation = one.dtype == FLOAT32 and one.batched and one.first_op != NO_NODE
@@ -139,24 +138,17 @@ def _narrowed_allocations(graph: WorkGraph, narrowed_nodes: list[Node], dtype: s
     return [*allocations, narrow_weights]
 
 
-def _with_measured_activations_resized(graph: WorkGraph, factor: float) -> list[Allocation]:
-    if len(graph.allocations) == 1:
-        return []
-    return [resized(one, factor) if one.batched else one for one in graph.allocations]
-
-
 def without_autocast(graph: WorkGraph) -> WorkGraph:
     """Its casts launch nothing now, and its copies of the weights are not made."""
     is_cast = cache(is_cast_between_widths)
     casts = {node.id: node for node in graph.nodes if node.call and is_cast(node.call)}
     if graph.is_peak_measured:
-        allocations = _with_measured_activations_resized(graph, 2.0)
-        if not _has_wide_weights(graph):
-            allocations = [one if one.batched else resized(one, 2.0) for one in allocations]
+        graph = with_peak_rescaled(graph, activations=2.0, state=1.0 if _has_wide_weights(graph) else 2.0)
     else:
         forward_casts = {node.id for node in casts.values() if node.phase == "forward"}
         allocations = [one for one in graph.allocations if one.batched or one.first_op not in forward_casts]
-    graph = replace_half_dtypes(replace(graph, allocations=allocations), FLOAT32)
+        graph = replace(graph, allocations=allocations)
+    graph = replace_half_dtypes(graph, FLOAT32)
     return replace(graph, nodes=[_not_launched(node) if node.id in casts else node for node in graph.nodes])
 
 
