@@ -1,12 +1,14 @@
 """One GPU's step on several, and recorded collectives."""
 
 import pytest
+from msgspec import structs
 
 from kerbitat import KerbitatError, load, predict
 from kerbitat.cost.collectives import collective_us, fabric_of
 from kerbitat.gpus import find
 from kerbitat.record import Call
 from tests.simulate.building import EXAMPLES, SOURCE, Trace, gpu_bound, mm, training
+from tests.snapshot.cases import profile_of
 
 LAYER_BYTES = 4096 * 4096 * 4
 
@@ -66,3 +68,16 @@ def test_a_recorded_collective_is_repriced_for_the_targets_links():
     for gpu, gpus in ((SOURCE, None), ("L40S", None), (SOURCE, 64)):
         (span,) = collectives(predict(profile, gpu, gpus=gpus))
         assert span.duration_us == pytest.approx(modelled_us(gpu, gpus or 8), rel=0.01)
+
+
+def test_a_kernel_from_a_loaders_thread_does_not_split_the_backward_pass():
+    profile = profile_of("prefetch_trace")
+    own = [kernel for kernel in profile.kernels if kernel.op < 0 or profile.ops[kernel.op].thread != 99999]
+    assert len(own) == len(profile.kernels) - 1
+    with_it, without = (
+        predict(one, "H100", gpus=16, network_gb_s_per_node=1.25)
+        for one in (profile, structs.replace(profile, kernels=own))
+    )
+    assert with_it.step_ms == pytest.approx(without.step_ms, rel=0.002)
+    assert with_it.step_ms == pytest.approx(87, rel=0.02)
+    assert "(47 MB)" in with_it.explanation[-1]

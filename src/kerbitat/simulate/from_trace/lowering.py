@@ -1,6 +1,6 @@
 """From a recorded step to its work graph: one node for each kernel, with the host's measured work before it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -70,11 +70,14 @@ def _nodes(baseline: Baseline) -> Iterator[Node]:
 
 
 def _phases(profile: Profile, kernels: list[Kernel]) -> Iterator[Phase]:
-    """A kernel that no op launched belongs with the one before."""
+    """A kernel belongs with the one before if no op launched it, or a thread that works beside the model's own."""
+    ops = [profile.ops[kernel.op] if kernel.op >= 0 else None for kernel in kernels]
+    launches_by_thread = Counter(op.thread for op in ops if op and op.phase == "forward")
+    own_thread = max(launches_by_thread, key=launches_by_thread.__getitem__, default=None)
     phase: Phase = "forward"
-    for kernel in kernels:
-        if kernel.op >= 0:
-            phase = profile.ops[kernel.op].phase
+    for op in ops:
+        if op and (op.phase != "forward" or op.thread == own_thread):
+            phase = op.phase
         yield phase
 
 
