@@ -5,6 +5,7 @@ from kerbitat.gpus import catalogue
 from kerbitat.record import Profile, Tensor, make_call
 from kerbitat.simulate.shapes import recorded_batch
 from tests.simulate.building import SOURCE, Trace, dry_with_memory, gpu_bound, host_bound, relu, training
+from tests.snapshot.cases import profile_of
 
 GB = 10**9
 
@@ -120,3 +121,12 @@ def test_another_precision_agrees_with_a_dry_run_in_that_precision(kind):
         asked, run = predict(profiles[recorded], SOURCE, precision=wanted), predict(profiles[wanted], SOURCE)
         assert asked.gpu_busy_ms == pytest.approx(run.gpu_busy_ms, rel=0.1)
         assert asked.peak_memory_bytes == pytest.approx(run.peak_memory_bytes, rel=0.2)
+
+
+def test_convolutions_that_cannot_change_their_precision_are_named():
+    def said(source):
+        warnings = predict(profile_of(source), "A100", precision="fp16").warnings
+        return [warning for warning in warnings if "keep their recorded precision" in warning]
+
+    assert "(convolution)" in said("no_concrete_inputs")[0]
+    assert not said("trace_resnet18")

@@ -10,6 +10,7 @@ from kerbitat.cost.from_kernels import WhatIf
 from kerbitat.cost.uncertainty import device_sigmas
 from kerbitat.gpus import Gpu
 from kerbitat.notices import Notice, NoticeKind, Weight
+from kerbitat.ops import FAMILIES, LIBRARY_FAMILIES
 from kerbitat.simulate.engine import COMPUTE
 from kerbitat.simulate.from_trace.baseline import Baseline, source_gpu
 from kerbitat.simulate.from_trace.streams import Sharing
@@ -20,11 +21,18 @@ from kerbitat.simulate.scenario import Scenario
 _FIXED_US = 2.0  # of a kernel's time does not shrink with the batch
 _GROWTH_SIGMA = 0.1  # log-scale error of a time that is taken to grow in proportion
 _NOTABLY_GROWN = 0.2  # of the kernels' time
+_NOTABLY_KEPT = 0.01  # likewise
 
 _IN_PROPORTION = NoticeKind(
     "grown_in_proportion",
     Weight.MINOR,
     "Many kernels have no shapes: their time is taken to grow in proportion to the batch.",
+)
+_KEPT_PRECISION = NoticeKind(
+    "precision_not_applied",
+    Weight.MAJOR,
+    "Kernels that hold {share:.0%} of the time ({families}) keep their recorded precision, since the trace lacks some "
+    "of their arguments. Record with record_shapes=True and PyTorch 2.1 or later, or use a dry run.",
 )
 
 
@@ -46,8 +54,18 @@ def cost_of_kernels(graph: WorkGraph, baseline: Baseline, gpus: list[Gpu], scena
 
     costs, grown_share = _grown(replace(costs, time_us=time_us), nodes)
     notices: list[Notice] = [_IN_PROPORTION()] if grown_share > _NOTABLY_GROWN else []
+    if scenario.precision:
+        notices += _about_kept_precision(costs)
     costs = replace(costs, notices=[[*own, *notices] for own in costs.notices])
     return costs, np.hypot(sigmas, _GROWTH_SIGMA * grown_share)
+
+
+def _about_kept_precision(costs: Costs) -> list[Notice]:
+    """Matrix work that is priced by its kernels' names cannot be priced in another type."""
+    is_kept = costs.is_of(*LIBRARY_FAMILIES) & (costs.flops == 0)
+    share = float(costs.time_us[0, is_kept].sum() / costs.time_us[0].sum())
+    families = [FAMILIES[family] for family in np.unique(costs.family[is_kept])]
+    return [_KEPT_PRECISION(share=share, families=", ".join(families))] if share > _NOTABLY_KEPT else []
 
 
 def _grown(costs: Costs, nodes: list[Node]) -> tuple[Costs, float]:
