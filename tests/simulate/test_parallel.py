@@ -7,6 +7,7 @@ from kerbitat import KerbitatError, load, predict
 from kerbitat.cost.collectives import collective_us, fabric_of
 from kerbitat.gpus import find
 from kerbitat.record import Call
+from tests.dry.helpers import memory
 from tests.simulate.building import EXAMPLES, SOURCE, Trace, gpu_bound, mm, training
 from tests.snapshot.cases import profile_of
 
@@ -81,3 +82,10 @@ def test_a_kernel_from_a_loaders_thread_does_not_split_the_backward_pass():
     assert with_it.step_ms == pytest.approx(without.step_ms, rel=0.002)
     assert with_it.step_ms == pytest.approx(87, rel=0.02)
     assert "(47 MB)" in with_it.explanation[-1]
+
+
+def test_several_gpus_need_room_for_nccl():
+    profile = training(peak_memory_bytes=10 << 30, resident_bytes=2 << 30)
+    alone, together = (memory(profile, "A100", gpus=gpus) for gpus in (1, 8))
+    beside_tensors = alone.spare_bytes - together.spare_bytes - 1.04 * (together.peak_bytes - alone.peak_bytes)
+    assert beside_tensors == pytest.approx(768 << 20, abs=2)

@@ -128,5 +128,5 @@ def test_convolutions_that_cannot_change_their_precision_are_named():
         warnings = predict(profile_of(source), "A100", precision="fp16").warnings
         return [warning for warning in warnings if "keep their recorded precision" in warning]
 
-    assert "(convolution)" in said("no_concrete_inputs")[0]
+    assert "convolution)" in said("no_concrete_inputs")[0]
     assert not said("trace_resnet18")

@@ -97,7 +97,6 @@ class WorkGraph:
     is_peak_measured: bool = False  # The allocations are then only shares of that peak, and all live at once.
     is_state_guessed: bool = False  # So are those shares, and no notice has said so yet.
     gradients: Sequence[Gradient] = ()
-    communicates: bool = False
 
     # What the passes have done, and how much doubt that adds: log-scale errors
     explanation: tuple[str, ...] = ()
@@ -119,6 +118,10 @@ class WorkGraph:
     def follows_data(self) -> bool:
         """Whether it is known which storages each op reads and writes."""
         return any(allocation.storage >= 0 for allocation in self.allocations)
+
+    @cached_property
+    def communicates(self) -> bool:
+        return any(node.exchange for node in self.nodes)
 
     def new_ids(self) -> Iterator[int]:
         return count(len(self.nodes))

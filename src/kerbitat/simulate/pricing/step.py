@@ -54,12 +54,12 @@ def price(graph: WorkGraph, gpus: list[Gpu], scenario: Scenario) -> PricedStep:
             raise InputError(_NO_WORK)
         sigmas.append(device_sigmas(None, gpus, modelled))
 
-    has_links = any(node.exchange for node in nodes)
-    fabrics = [fabric_of(gpu, scenario.gpus_per_node, scenario.network_gb_s_per_node) for gpu in gpus if has_links]
+    linked_gpus = gpus if graph.communicates else []
+    fabrics = [fabric_of(gpu, scenario.gpus_per_node, scenario.network_gb_s_per_node) for gpu in linked_gpus]
     if len(exchanges):
         groups.append((exchanges, cost_of_exchanges(_at(nodes, exchanges), fabrics)))
     costs = _with_shares_and_copies(interleaved(groups), nodes, gpus)
-    if has_links:
+    if graph.communicates:
         if baseline and recorded_us is not None and not len(exchanges):
             costs = with_recorded_exchanges_repriced(costs, nodes, recorded_us, baseline, fabrics)
         modelled_share = _share_of_modelled_links(costs, nodes, recorded_us)

@@ -38,7 +38,7 @@ class _Planned(NamedTuple):
 
 
 def on_several_gpus(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
-    if any(node.exchange for node in graph.nodes):
+    if graph.communicates:
         return _regrouped(graph, scenario.gpus)
     if scenario.gpus == 1:
         return graph
