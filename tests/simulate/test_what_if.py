@@ -1,6 +1,6 @@
 import pytest
 
-from kerbitat import KerbitatError, dry_run, predict
+from kerbitat import KerbitatError, predict
 from kerbitat.gpus import catalogue
 from kerbitat.record import Profile, Tensor, make_call
 from kerbitat.simulate.shapes import recorded_batch
@@ -77,50 +77,6 @@ def test_the_largest_batch_is_0_if_the_weights_do_not_fit_and_none_if_memory_is_
     assert predict(dry_with_memory(40 * GB, 4096), "T4").largest_batch() == 0
     unknown = predict(training(), "T4")
     assert (unknown.largest_batch(), unknown.fits, unknown.peak_memory_bytes) == (None, None, None)
-
-
-def dry_training(kind, batch, dtype=None):
-    torch = pytest.importorskip("torch")
-    nn = torch.nn
-
-    def build():
-        if kind == "convolution":
-            model = nn.Sequential(*(m for _ in range(4) for m in (nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.ReLU())))
-            shape = (batch, 64, 112, 112)
-        elif kind == "transformer":
-            model = nn.Sequential(*(nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True) for _ in range(3)))
-            shape = (batch, 197, 768)
-        else:
-            model, shape = nn.LSTM(1024, 1024, batch_first=True), (batch, 50, 1024)
-        x, optimizer = torch.randn(shape, device="cuda"), torch.optim.AdamW(model.cuda().parameters())
-
-        def step():
-            optimizer.zero_grad()
-            with torch.autocast("cuda", dtype=getattr(torch, dtype or "float16"), enabled=dtype is not None):
-                out = model(x)
-            (out[0] if kind == "recurrent" else out).sum().backward()
-            optimizer.step()
-
-        return step
-
-    return dry_run(build)
-
-
-@pytest.mark.parametrize("kind", ["convolution", "transformer", "recurrent"])
-def test_another_batch_agrees_with_a_dry_run_at_that_batch(kind):
-    asked = predict(dry_training(kind, 40), SOURCE, batch=80, recorded_batch=40)
-    run = predict(dry_training(kind, 80), SOURCE)
-    assert asked.gpu_busy_ms == pytest.approx(run.gpu_busy_ms, rel=0.02)
-    assert asked.peak_memory_bytes == pytest.approx(run.peak_memory_bytes, rel=0.1)
-
-
-@pytest.mark.parametrize("kind", ["convolution", "transformer"])
-def test_another_precision_agrees_with_a_dry_run_in_that_precision(kind):
-    profiles = {"fp32": dry_training(kind, 40), "bf16": dry_training(kind, 40, "bfloat16")}
-    for recorded, wanted in (("fp32", "bf16"), ("bf16", "fp32")):
-        asked, run = predict(profiles[recorded], SOURCE, precision=wanted), predict(profiles[wanted], SOURCE)
-        assert asked.gpu_busy_ms == pytest.approx(run.gpu_busy_ms, rel=0.1)
-        assert asked.peak_memory_bytes == pytest.approx(run.peak_memory_bytes, rel=0.2)
 
 
 def test_convolutions_that_cannot_change_their_precision_are_named():

@@ -24,6 +24,7 @@ class Autocast(Enum):
     """What CUDA's autocast does to an op, as in PyTorch's documentation of `torch.amp`."""
 
     LOWER = auto()  # Its inputs are cast to 16 bits.
+    FLOAT16 = auto()  # Its inputs are cast to float16, even where autocast's own type is bfloat16.
     FLOAT32 = auto()  # Its inputs are cast to float32.
     FLOAT32_RESULT = auto()  # It reads its input as it is, and gives float32.
     WIDEST = auto()  # Its inputs are cast to the widest of their types.

@@ -64,7 +64,7 @@ def _structure_faults(profile: Profile) -> Iterator[str]:
     op, host_call = (-1, len(profile.ops) - 1), (-1, len(profile.host_calls) - 1)
     span = _TIMED | {"thread": _ID}
     timelines: list[tuple[str, list[Any], Bounds]] = [
-        ("an op", profile.ops, span | {"call": (0, len(profile.calls) - 1), "parent": op}),
+        ("an op", profile.ops, span | {"call": (0, len(profile.calls) - 1), "parent": op, "forward_op": op}),
         ("a host call", profile.host_calls, span | {"op": op, "stream": _ID, "waits_for": host_call}),
         ("a kernel", profile.kernels, _TIMED | {"launch": host_call, "op": op}),
         ("a step", profile.steps, span),
@@ -79,11 +79,18 @@ def _structure_faults(profile: Profile) -> Iterator[str]:
         yield "an allocation is freed before it is made"
     if any(op.parent >= index for index, op in enumerate(profile.ops)):
         yield "an op comes before the op that encloses it"
+    if any(allocation.storage >= 0 for allocation in profile.allocations) and not _names_all_storages(profile):
+        yield "an op's storages do not match its tensors"
     if any(call.waits_for >= index for index, call in enumerate(profile.host_calls)):
         yield "a call waits for a later one"
     for call in profile.calls:
         if not all(_is_possible(tensor) for held in (*call.tensors, call.outputs) for tensor in held):
             yield f"{call.name[:80]} has an impossible tensor"
+
+
+def _names_all_storages(profile: Profile) -> bool:
+    counts = [(sum(map(len, call.tensors)), len(call.outputs)) for call in profile.calls]
+    return all((len(op.reads), len(op.writes)) == counts[op.call] for op in profile.ops)
 
 
 def _run_faults(profile: Profile) -> Iterator[str]:

@@ -30,7 +30,7 @@ class Op(Struct, array_like=True, gc=False):
     compiled: bool = False  # dry run: under torch.compile
     reads: tuple[int, ...] = ()  # dry run: a number for the storage of each of the call's tensors, or -1
     writes: tuple[int, ...] = ()  # and of each of its outputs
-    gradient_of: int = -1  # dry run: for a backward op, the storage that its forward op wrote
+    forward_op: int = -1  # dry run: the op whose gradients this one works out
 
 
 class Kernel(Struct, array_like=True, gc=False):

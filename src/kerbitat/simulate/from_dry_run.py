@@ -27,7 +27,7 @@ def graph_of_dry_run(profile: Profile) -> WorkGraph:
             compiled=op.compiled,
             reads=op.reads,
             writes=op.writes,
-            gradient_of=op.gradient_of,
+            forward_op=op.forward_op,
         )
         for index, op in enumerate(profile.ops)
     ]

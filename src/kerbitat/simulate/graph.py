@@ -71,7 +71,7 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     # Its data, if a dry run has followed it: as in `Op`
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
-    gradient_of: int = -1
+    forward_op: int = NO_NODE
 
 
 class Gradient(NamedTuple):

@@ -1,7 +1,8 @@
 """What a recording's shapes say of its batch and its weights. Nothing in a trace marks either."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from kerbitat.ops import arguments_of, spec_of
 from kerbitat.ops.spec import BatchAxis, ShowsBatch
@@ -24,6 +25,13 @@ def tensors_of(call: Call) -> Iterator[Tensor]:
 def inputs_of(call: Call) -> list[Tensor]:
     """In the order of `Op.reads`."""
     return [tensor for held in call.tensors for tensor in held]
+
+
+def with_tensors(call: Call, tensors: Iterable[Tensor]) -> Call:
+    """They stand for its own, in the order of `tensors_of`."""
+    remaining = iter(tensors)
+    inputs = tuple(tuple(islice(remaining, len(held))) for held in call.tensors)
+    return Call(call.name, inputs, call.values, tuple(remaining))
 
 
 def recorded_batch(profile: Profile) -> int | None:

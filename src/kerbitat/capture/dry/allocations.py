@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from kerbitat.capture.dry.fused import fused_lifetimes
 from kerbitat.capture.dry.storages import Block
 from kerbitat.record import Allocation, Call, Op
 from kerbitat.record.events import Category
@@ -28,12 +27,10 @@ def _accumulate_in_place(allocations: list[Allocation], calls: list[Call], ops: 
 
 def allocations_of(blocks: list[Block], calls: list[Call], ops: list[Op]) -> list[Allocation]:
     allocations = []
-    fused = fused_lifetimes(blocks, calls, ops)
     for block in blocks:
-        first, last = min(block.first_op, len(ops) - 1), fused.get(block, block.last_op)
-        if last is None:
-            continue
-        last = -1 if last < 0 else max(first, last)
-        allocations.append(Allocation(block.nbytes, _category(block), first, last, block.dtype, block.batched))
+        first = min(block.first_op, len(ops) - 1)
+        last = -1 if block.last_op < 0 else max(first, block.last_op)
+        category = _category(block)
+        allocations.append(Allocation(block.nbytes, category, first, last, block.dtype, block.batched, block.number))
     _accumulate_in_place(allocations, calls, ops)
     return allocations

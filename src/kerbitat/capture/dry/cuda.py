@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.operators import map_tensors
+from kerbitat.capture.dry.repeats import corrected_ops
 from kerbitat.capture.dry.storages import CPU, CUDA
 from kerbitat.capture.patches import Patches
 from kerbitat.notices import NoticeKind, Weight
@@ -82,12 +83,13 @@ def _graph_types(run: Dispatcher) -> dict[str, type]:
 
         def capture_end(self) -> None:
             run.tape.is_capturing_graph = False
-            self._ops = [replace(op, replayed=True) for op in run.tape.ops[self._first_op :]]
+            captured = corrected_ops(run.tape.ops, run.tape.repeats, range(self._first_op, len(run.tape.ops)))
+            self._ops = [replace(op, replayed=True) for op in captured]
             self._events = run.history.between(self._first_op, len(run.tape.ops))
 
         def replay(self) -> None:
             shift = len(run.tape.ops) - self._first_op
-            run.tape.extend(self._ops)
+            run.tape.repeat(self._ops, self._first_op, {})
             run.effort += _GRAPH_EFFORT + len(self._ops) // _GRAPH_OPS_FOR_ONE
             run.history.repeat(self._events, shift)
 

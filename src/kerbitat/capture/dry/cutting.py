@@ -2,15 +2,17 @@
 
 from bisect import bisect_right
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 from msgspec.structs import replace
 
 from kerbitat.capture.dry.allocations import allocations_of
 from kerbitat.capture.dry.history import Pass, batch_of
+from kerbitat.capture.dry.repeats import corrected_ops
 from kerbitat.capture.dry.storages import Block
-from kerbitat.record import Call, Op, Profile, Settings
+from kerbitat.capture.dry.tape import Tape
+from kerbitat.record import Op, Profile, Settings
 
 Ranges = tuple[range, ...]  # of ops, in order
 
@@ -20,8 +22,11 @@ _LASTING = ("weights", "optimizer")  # These are freed only because the script e
 class Cutter:
     """Made once the ops that it is to cut have all run."""
 
-    def __init__(self, calls: list[Call], ops: list[Op], blocks: list[Block], passes: list[Pass]) -> None:
-        self._calls, self._ops, self._passes = calls, ops, passes
+    def __init__(self, tape: Tape, end_op: int, blocks: list[Block], passes: list[Pass]) -> None:
+        self._calls = list(tape.calls)
+        self._ops = ops = tape.ops[:end_op]
+        self._repeats = tape.repeats
+        self._passes = passes
         self._blocks = [block for block in blocks if block.nbytes]
         self._first = np.fromiter((block.first_op for block in self._blocks), np.int64, len(self._blocks))
         self._last = np.fromiter((min(block.last_op, len(ops)) for block in self._blocks), np.int64, len(self._blocks))
@@ -55,13 +60,13 @@ class Cutter:
         return any(self._calls[self._ops[index].call].tensors for one in ranges for index in one)
 
     def profile(self, ranges: Ranges, name: str, settings: Settings) -> Profile:
-        kept: dict[int, int] = {}
-        ops = [
-            replace(op, call=kept.setdefault(op.call, len(kept)))
-            for one in ranges
-            for op in self._ops[one.start : one.stop]
-        ]
-        calls = [self._calls[index] for index in kept]
+        call_numbers: dict[int, int] = {}
+        storage_numbers = {-1: -1}
+        ops = self._ops_in(ranges, call_numbers, storage_numbers)
+        calls = [self._calls[index] for index in call_numbers]
+        blocks = self._blocks_in(ranges)
+        for block in blocks:
+            block.number = storage_numbers.get(block.number, -1)
         batch = batch_of(self.passes_in(ranges))
         return Profile(
             origin="dry",
@@ -69,10 +74,29 @@ class Cutter:
             settings=settings,
             calls=calls,
             ops=ops,
-            allocations=allocations_of(self._blocks_in(ranges), calls, ops),
+            allocations=allocations_of(blocks, calls, ops),
             batch=batch.samples or None,
             tokens=batch.tokens or None,
         )
+
+    def _ops_in(self, ranges: Ranges, call_numbers: dict[int, int], storage_numbers: dict[int, int]) -> list[Op]:
+        """Their calls and storages are numbered anew from 0, in these mappings."""
+        position_of = {place: position for position, place in enumerate(chain(*ranges))}
+
+        def renumbered(storages: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(storage_numbers.setdefault(number, len(storage_numbers) - 1) for number in storages)
+
+        return [
+            replace(
+                op,
+                call=call_numbers.setdefault(op.call, len(call_numbers)),
+                reads=renumbered(op.reads),
+                writes=renumbered(op.writes),
+                forward_op=position_of.get(op.forward_op, -1),
+            )
+            for places in ranges
+            for op in corrected_ops(self._ops, self._repeats, places)
+        ]
 
     def _blocks_in(self, ranges: Ranges) -> list[Block]:
         """Those that live during the ranges, with their lives counted in the ranges' own ops."""

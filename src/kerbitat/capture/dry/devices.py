@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.storages import CPU, CUDA, META, Place
+from kerbitat.ops.builtin.views import KEPT_WIDE
 
 DEVICES = {Place.GPU: CUDA, Place.HOST: CPU, Place.META: META}
 _PLACES = {"cuda": Place.GPU, "cpu": Place.HOST, "meta": Place.META}
@@ -43,6 +44,7 @@ class DeviceMode(TorchFunctionMode):
             Tensor.to: self._to,
             Tensor.cuda: self._cuda,
             Tensor.cpu: lambda tensor, **options: self._to(tensor, CPU, **options),
+            Tensor.float: self._float,
             Tensor.type: self._type,
             Tensor.type_as: lambda tensor, other: self._to(tensor, other),
             Tensor.new_tensor: self._new_tensor,
@@ -104,6 +106,13 @@ class DeviceMode(TorchFunctionMode):
         if there in (Place.GPU, Place.META):
             return self._in(there, Tensor.to, tensor, device=META, copy=True, **options)
         return Tensor.to(tensor, device=device, copy=copy, **options)
+
+    def _float(self, tensor: Tensor, **options: Any) -> Tensor:
+        """Where this does nothing, it would be a cast under autocast: the precision what-if needs to know."""
+        result = Tensor.float(tensor, **options)
+        if result is tensor and type(tensor) is Tensor and self._place(tensor) is Place.GPU:
+            self._run.record(KEPT_WIDE, [tensor], tensor)
+        return result
 
     def _cuda(self, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
         return self._to(tensor, CUDA, non_blocking=non_blocking, **options)

@@ -110,11 +110,8 @@ class Dispatcher:
             return
         tensors = tuple(tuple(map(self.describe, tensors_in([argument]))) for argument in arguments)
         op = self.tape.add(Call(name, tensors, tuple(map(value_of, arguments)), tuple(map(self.describe, outputs))))
-        if op.compiled:
-            op.reads, op.writes = (tuple(map(self.ledger.number, group)) for group in (inputs, outputs))
-        else:
-            for block in read:
-                block.read_eagerly = True
+        op.reads = tuple(map(self.ledger.number, inputs))
+        op.writes = tuple(map(self.ledger.number, outputs))
 
     def tag(self, tensors: list[torch.Tensor], tags: int) -> None:
         for tensor in tensors if tags else ():

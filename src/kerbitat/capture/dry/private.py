@@ -144,6 +144,11 @@ def device_constructors() -> set[Any]:
     return set(_device._device_constructors())
 
 
+def in_function_forward() -> bool:
+    """Of a `torch.autograd.Function`, which turns forward-mode differentiation off as well as gradients."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

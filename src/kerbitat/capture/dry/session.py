@@ -198,7 +198,7 @@ class Session:
         """For the first `end` ops."""
         self._modules.label_weights()
         blocks = [block for block in self.run.ledger.blocks if block.first_op <= end]
-        return Cutter(list(self.run.tape.calls), self.run.tape.ops[:end], blocks, self.run.history.passes)
+        return Cutter(self.run.tape, end, blocks, self.run.history.passes)
 
     def settings(self) -> Settings:
         backends = torch.backends

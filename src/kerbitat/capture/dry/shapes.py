@@ -136,10 +136,10 @@ def _rnn(_: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> tuple[Tensor, 
         out = _new([x.shape[1], x.shape[0], width], x.dtype).transpose(0, 1)
     else:
         out = _new([*x.shape[:-1], width], x.dtype)
-    # For backward, cuDNN keeps each cell's gates and states.
+    # For backward, cuDNN keeps each cell's gates and states. Its bytes are typed here, so that they follow a what-if.
     kept = {RNN_MODES["lstm"]: 6, RNN_MODES["gru"]: 6}.get(mode, 2)
     cells = prod(x.shape[:-1]) * layers * (1 + both_ways) * hidden
-    reserve = _new([cells * kept * x.dtype.itemsize if train else 0], torch.uint8)
+    reserve = _new([cells * kept if train else 0], x.dtype)
     # The weights already lie in the flat buffer that is returned, so it takes no memory.
     return out, _like(hx), _new([0], x.dtype) if cx is None else _like(cx), reserve, _new([0], x.dtype)
 

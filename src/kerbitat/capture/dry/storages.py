@@ -42,7 +42,6 @@ class Block(Struct, eq=False, gc=False):
     phase: Phase = "forward"
     category: Category | None = None  # None: its phase and lifetime decide
     batched: bool = True
-    read_eagerly: bool = False  # by an op outside torch.compile
     tags: int = 0  # those of the passes that it follows from
     shadow: Any = None  # a real storage with the same layout, where the values are known
     guessed: bool = False  # the shadow rests on a guess

@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from kerbitat.capture.dry import private
+from kerbitat.capture.dry.repeats import Numbers, Repeat
 from kerbitat.capture.failures import Author, Lines, author_of, lines_of
 from kerbitat.errors import CaptureError
 from kerbitat.notices import Notice
@@ -60,6 +61,7 @@ class Tape:
     def __init__(self) -> None:
         self.calls: dict[Call, int] = {}
         self.ops: list[Op] = []
+        self.repeats: list[Repeat] = []
         self.grad_was_on = bytearray()  # for each op
         self.modules: list[str] = []  # the modules that are running, outermost first
         self.optimizing = False
@@ -72,7 +74,7 @@ class Tape:
         self._graphed = False
         self._guesses_in_step = 0
         self._step_start = 0
-        self._nodes: dict[int, Op] = {}  # the forward op that made each autograd node
+        self._nodes: dict[int, int] = {}  # the place of the op that made each autograd node
 
     def begin_step(self) -> None:
         self._step_start, self._guesses_in_step = len(self.ops), 0
@@ -127,18 +129,36 @@ class Tape:
         op = Op(self.calls.setdefault(call, len(self.calls)), phase=self.phase())
         op.module = self.modules[-1] if self.modules else ""
         op.compiled, op.replayed = self.compiled_state()
-        if op.phase != "backward":
-            self._nodes.setdefault(private.newest_node(), op)
-        else:
-            node = private.running_node()
-            if self.node_log is not None:
-                self.node_log.append((len(self.ops), node))
-            if origin := self._nodes.get(node):
-                op.module = op.module or origin.module
-                op.compiled, op.replayed, op.line = origin.compiled, origin.replayed, origin.line
+        # A checkpoint runs forward ops again, in backward.
+        is_forward = op.phase != "backward" or torch.is_grad_enabled() or private.in_function_forward()
+        if is_forward:
+            newest = private.newest_node()
+            for node in (newest, newest - 1):  # An op in place may clone its input first, which makes a second node.
+                self._nodes.setdefault(node, len(self.ops))
+        if op.phase == "backward":
+            self._follow_forward_op(op, is_forward)
         op.line = "" if call.name.startswith("aten::") else op.line or current_line()
         self.extend([op])
         return op
+
+    def _follow_forward_op(self, op: Op, is_recomputed: bool) -> None:
+        node = private.running_node()
+        if self.node_log is not None:
+            self.node_log.append((len(self.ops), node))
+        if node not in self._nodes:
+            return
+        origin = self.ops[self._nodes[node]]
+        op.module = op.module or origin.module
+        op.compiled = origin.compiled
+        op.replayed = origin.replayed
+        op.line = origin.line
+        op.forward_op = -1 if is_recomputed else self._nodes[node]
+
+    def repeat(self, ops: list[Op], first_op: int, numbers: Numbers, forward_shift: int = 0) -> None:
+        """Add the ops again that began at `first_op`."""
+        here = len(self.ops)
+        self.repeats.append(Repeat(range(here, here + len(ops)), here - first_op, forward_shift, numbers))
+        self.extend(ops)
 
     def extend(self, ops: list[Op]) -> None:
         self.ops += ops

@@ -12,6 +12,7 @@ from kerbitat.ops.spec import Arguments, Fusion, NoShapesError
 from kerbitat.record import Call, Tensor, make_call
 
 COPY_INTO = "aten::copy_"
+CLONE = "aten::clone"
 CAST = "aten::_to_copy"  # to another dtype or device
 _VECTOR_BYTES = 16
 _MANY_PIECES = 4

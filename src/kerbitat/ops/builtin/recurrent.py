@@ -53,7 +53,7 @@ _RNN = {
     "family": "rnn",
     "parts": _recurrent,
     "host": "rnn",
-    "autocast": Autocast.LOWER,
+    "autocast": Autocast.FLOAT16,
     "batch_axis": BatchAxis.SEQUENCES,
 }
 

@@ -5,7 +5,8 @@ from kerbitat.ops.registry import define
 from kerbitat.ops.spec import BatchAxis
 
 GRADIENT_STORE = "torch::autograd::AccumulateGrad"  # Only a trace shows it, around the ops that it may run.
-SYNCHRONIZE = "cuda::synchronize"  # A dry run's name for any of torch.cuda's waits.
+SYNCHRONIZE = "cuda::synchronize"  # A dry run's name for any of torch.cuda's waits,
+KEPT_WIDE = "kerbitat::float"  # and for `.float()` on a tensor that is float32 already.
 ALIAS = "aten::alias"
 
 define(
@@ -22,5 +23,6 @@ define(
     _cudnn_init_dropout_state _cudnn_rnn_flatten_weight profiler::* prim::* _c10d_functional::wait_tensor""",
     lowering=nothing,
 )
+define(KEPT_WIDE, lowering=nothing, is_view=True)
 define(SYNCHRONIZE, lowering=nothing, waits_for_gpu=True)
 define(GRADIENT_STORE, arguments="gradient", batch_axis=BatchAxis.NONE)

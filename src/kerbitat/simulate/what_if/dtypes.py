@@ -8,10 +8,11 @@ from msgspec import structs
 
 from kerbitat.ops import LIBRARY_FAMILIES, Lowered, spec_of
 from kerbitat.ops.builtin.copies import CAST, COPY_INTO
-from kerbitat.precision import FP32, HALF_DTYPES
+from kerbitat.ops.spec import Autocast
+from kerbitat.precision import BF16, FP32, HALF_DTYPES
 from kerbitat.record import DTYPE_BYTES, Allocation, Call, Tensor
 from kerbitat.simulate.graph import WorkGraph
-from kerbitat.simulate.shapes import inputs_of, tensors_of
+from kerbitat.simulate.shapes import inputs_of, tensors_of, with_tensors
 
 FLOAT32 = FP32.dtype
 AUTOCAST_DTYPES = (FLOAT32, *HALF_DTYPES)  # Autocast leaves all others alone.
@@ -25,21 +26,16 @@ def is_matrix_work(call: Call) -> bool:
     return bool(floats_of(call)) and Lowered(call).family in LIBRARY_FAMILIES
 
 
-def is_cast_between_widths(call: Call) -> bool:
+def is_cast_between_floats(call: Call) -> bool:
     if call.name not in (CAST, COPY_INTO):
         return False
     dtypes = {tensor.dtype for tensor in tensors_of(call) if not tensor.on_host}
-    return FLOAT32 in dtypes and not dtypes.isdisjoint(HALF_DTYPES)
+    return len(dtypes) > 1 and dtypes.issubset(AUTOCAST_DTYPES)
 
 
-def with_dtypes(call: Call, dtypes: Sequence[str]) -> Call:
-    """`dtypes` has one for each of its inputs, and then for each of its outputs."""
-    remaining = iter(dtypes)
-
-    def retyped(held: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(structs.replace(tensor, dtype=next(remaining)) for tensor in held)
-
-    changed = Call(call.name, tuple(map(retyped, call.tensors)), call.values, retyped(call.outputs))
+def retyped(call: Call, tensors: Sequence[Tensor]) -> Call:
+    """With these tensors, of other types, and under the name that PyTorch then runs it by."""
+    changed = with_tensors(call, tensors)
     name_in_dtype = spec_of(call.name).in_dtype
     first = changed.tensor(0)
     if name_in_dtype and first and first != call.tensor(0):
@@ -48,7 +44,7 @@ def with_dtypes(call: Call, dtypes: Sequence[str]) -> Call:
 
 
 def with_dtypes_by(call: Call, dtype_of: Callable[[Tensor], str]) -> Call:
-    return with_dtypes(call, [dtype_of(tensor) for tensor in tensors_of(call)])
+    return retyped(call, [structs.replace(tensor, dtype=dtype_of(tensor)) for tensor in tensors_of(call)])
 
 
 def stored_as(allocation: Allocation, dtype: str) -> Allocation:
@@ -61,6 +57,8 @@ def replace_half_dtypes(graph: WorkGraph, dtype: str) -> WorkGraph:
 
     @cache
     def rewrite(call: Call) -> Call:
+        if dtype == BF16.dtype and spec_of(call.name).autocast is Autocast.FLOAT16:
+            return call
         changed = with_dtypes_by(call, lambda tensor: dtype if tensor.dtype in HALF_DTYPES else tensor.dtype)
         return structs.replace(changed, values=tuple(dtype if value in HALF_DTYPES else value for value in call.values))
 

@@ -4,6 +4,7 @@ Inductor leaves matrix products, convolutions and attention to the libraries, an
 elements into one kernel. That kernel reads what comes from outside it and writes what is used outside it.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -16,6 +17,7 @@ from kerbitat.simulate.graph import Node
 from kerbitat.simulate.shapes import inputs_of
 
 _LONGEST_ROW = 16384  # chosen: a kernel can reduce a row this long and go on with its result
+_RECOMPUTED_UP_TO = 1.1  # chosen: its sources' bytes over a value's own
 
 
 @dataclass(eq=False)
@@ -38,12 +40,15 @@ class Value:
     maker: int
     is_optional: bool  # An op's further results are not made unless something reads them.
     readers: list[int] = field(default_factory=list)
+    inputs: list["Value"] = field(default_factory=list)  # those of its op that are results of compiled ops too
+    is_used_outside: bool = False  # by code that is not compiled, or after the step
+    sources: set["Value"] | None = None  # the stored values that it is worked out from; None: it is stored itself
 
 
 class FusionPlan:
     """Nodes go by their positions."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node], lasting_storages: set[int]) -> None:
         self._nodes = nodes
         self._latest: dict[int, Value] = {}  # by storage
         self.values: list[Value] = []
@@ -52,11 +57,22 @@ class FusionPlan:
 
         launches = cache(lower)
         for position, node in enumerate(nodes):
-            if node.compiled and node.call and launches(node.call):
+            if node.call is None or not launches(node.call):
+                continue
+            if node.compiled:
                 self._add(position, node, node.call)
+            else:
+                self._use_outside(node.reads)
+        self._use_outside(lasting_storages)
+
         for value in self.values:
-            if value.maker in self.kernel_of and self._is_written(value):
-                self.kernel_of[value.maker].writes.append(value.tensor)
+            if value.maker in self.kernel_of:
+                self._decide(value)
+
+    def _use_outside(self, storages: Iterable[int]) -> None:
+        for storage in storages:
+            if storage in self._latest:
+                self._latest[storage].is_used_outside = True
 
     @property
     def kernels(self) -> list[FusedKernel]:
@@ -79,7 +95,7 @@ class FusionPlan:
             value.readers.append(position)
 
         for number, (storage, tensor) in enumerate(zip(node.writes, call.outputs, strict=False)):
-            self._latest[storage] = Value(tensor, storage, position, is_optional=number > 0)
+            self._latest[storage] = Value(tensor, storage, position, is_optional=number > 0, inputs=inputs)
             self.values.append(self._latest[storage])
 
     def _add_reads(self, kernel: FusedKernel, node: Node, call: Call) -> None:
@@ -122,16 +138,29 @@ class FusionPlan:
         works_on_reduced = maker.reduces and elements < maker.elements
         return maker.elements == elements or works_on_reduced or role is Fusion.CONCATENATION
 
-    def _is_written(self, value: Value) -> bool:
-        """The backward pass works out again what only its own fused kernels need. A random mask it cannot."""
-        if not value.readers:
-            return not value.is_optional
+    def _decide(self, value: Value) -> None:
+        sources: set[Value] = set()
+        for one in value.inputs:
+            sources |= {one} if one.sources is None else one.sources
+        if self._is_stored(value, sources):
+            self.kernel_of[value.maker].writes.append(value.tensor)
+        else:
+            value.sources = sources
+
+    def _is_stored(self, value: Value, sources: set[Value]) -> bool:
+        if value.is_used_outside or not value.readers:
+            return value.is_used_outside or not value.is_optional
         kernel = self.kernel_of[value.maker]
         phase = self._nodes[value.maker].phase
         outside = [reader for reader in value.readers if self.kernel_of.get(reader) is not kernel]
-        is_needed = any(reader not in self.kernel_of or self._nodes[reader].phase == phase for reader in outside)
+        if not outside:
+            return False
+        if any(reader not in self.kernel_of or self._nodes[reader].phase == phase for reader in outside):
+            return True
+        # Only backward's fused kernels need it. They work it out again, unless keeping its sources takes more room.
+        source_bytes = sum(source.tensor.nbytes for source in sources)
         is_mask = value.tensor.itemsize == 1
-        return is_needed or (is_mask and bool(outside))
+        return is_mask or source_bytes > _RECOMPUTED_UP_TO * value.tensor.nbytes
 
 
 def _reduces_short_rows(call: Call, source: Tensor) -> bool:

@@ -113,7 +113,11 @@ def _sharded(graph: WorkGraph, gpus: int) -> WorkGraph:
     ]
     if graph.is_peak_measured:
         return with_peak_rescaled(replace(graph, nodes=nodes), state=1 / gpus)
-    allocations = [resized(one, 1 / gpus) if one.category in _SHARDED else one for one in graph.allocations]
+    updates = {node.id for node in nodes if node.phase == "optimizer"}
+    allocations = [
+        resized(one, 1 / gpus) if one.category in _SHARDED or one.first_op in updates else one
+        for one in graph.allocations
+    ]
     return replace(graph, nodes=nodes, allocations=allocations)
 
 

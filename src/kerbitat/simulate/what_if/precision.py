@@ -5,13 +5,17 @@ from dataclasses import replace
 from msgspec import structs
 
 from kerbitat.errors import InputError
+from kerbitat.ops.builtin.copies import CAST
 from kerbitat.precision import HALF_DTYPES, PRECISIONS, TF32
 from kerbitat.simulate.graph import WorkGraph
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.shapes import inputs_of
 from kerbitat.simulate.what_if import precision_by_shapes
+from kerbitat.simulate.what_if.attention_layout import with_reordering, without_reordering
+from kerbitat.simulate.what_if.autocast import with_autocast
 from kerbitat.simulate.what_if.batch import HOST_SIGMA
-from kerbitat.simulate.what_if.dtypes import is_matrix_work, replace_half_dtypes
+from kerbitat.simulate.what_if.dropped_copies import without_copies
+from kerbitat.simulate.what_if.dtypes import FLOAT32, is_cast_between_floats, is_matrix_work, replace_half_dtypes
 
 # Log-scale errors of device time, measured against real runs (docs/choosing.md).
 _SIGMA_OF_AUTOCAST = 0.13
@@ -32,6 +36,8 @@ def in_precision(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
 
     if is_half == was_half:
         graph = replace_half_dtypes(graph, precision.dtype)
+    elif graph.follows_data:
+        graph = with_autocast(without_reordering(graph), precision.dtype) if is_half else _without_autocast(graph)
     elif is_half:
         graph = precision_by_shapes.with_autocast(graph, precision.dtype)
     else:
@@ -45,3 +51,9 @@ def in_precision(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
         how = "fp32 with TF32 matrix products" if precision is TF32 else "plain fp32"
     graph = graph.doubted(_SIGMA_OF_SAME_WIDTH if is_half == was_half else _SIGMA_OF_AUTOCAST, HOST_SIGMA)
     return graph.explained(f"The precision is changed to {how}, by rewriting the types of the recorded ops.")
+
+
+def _without_autocast(graph: WorkGraph) -> WorkGraph:
+    casts = {call for call in graph.calls if call.name == CAST and is_cast_between_floats(call)}
+    graph = without_copies(graph, {node.id for node in graph.nodes if node.call in casts})
+    return with_reordering(replace_half_dtypes(graph, FLOAT32))

@@ -12,6 +12,7 @@ from msgspec import structs
 from kerbitat.ops import arguments_of, spec_of
 from kerbitat.ops.builtin.copies import cast
 from kerbitat.ops.spec import Autocast, BatchAxis, ShowsBatch
+from kerbitat.precision import FP16
 from kerbitat.record import Allocation, Call, Tensor
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.graph import NO_NODE, Node, WorkGraph
@@ -20,7 +21,7 @@ from kerbitat.simulate.shapes import tensors_of
 from kerbitat.simulate.what_if.dtypes import (
     FLOAT32,
     floats_of,
-    is_cast_between_widths,
+    is_cast_between_floats,
     is_matrix_work,
     replace_half_dtypes,
     stored_as,
@@ -94,6 +95,8 @@ class _Rules:
 
     def narrowed(self, call: Call) -> Call:
         spec = spec_of(call.name)
+        if spec.autocast is Autocast.FLOAT16:
+            return with_dtypes_by(call, lambda tensor: FP16.dtype if tensor.dtype == FLOAT32 else tensor.dtype)
         if is_matrix_work(call):
             return with_dtypes_by(call, self._narrow_dtype)
         is_lookup = spec.family == "indexing" and (bool(spec.weights) or spec.is_backward)
@@ -140,7 +143,7 @@ def _narrowed_allocations(graph: WorkGraph, narrowed_nodes: list[Node], dtype: s
 
 def without_autocast(graph: WorkGraph) -> WorkGraph:
     """Its casts launch nothing now, and its copies of the weights are not made."""
-    is_cast = cache(is_cast_between_widths)
+    is_cast = cache(is_cast_between_floats)
     casts = {node.id: node for node in graph.nodes if node.call and is_cast(node.call)}
     if graph.is_peak_measured:
         graph = with_peak_rescaled(graph, activations=2.0, state=1.0 if _has_wide_weights(graph) else 2.0)

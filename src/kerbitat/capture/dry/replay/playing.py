@@ -8,10 +8,10 @@ import torch
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.autocast import Autocast
 from kerbitat.capture.dry.dispatch import Dispatcher
+from kerbitat.capture.dry.repeats import Numbers
 from kerbitat.capture.dry.replay.calls import PassCall, gradient_state
 from kerbitat.capture.dry.replay.contents import put_together
 from kerbitat.capture.dry.replay.observation import Layout, Observation
-from kerbitat.capture.dry.replay.spans import Numbers
 from kerbitat.capture.dry.storages import CPU, Block
 
 Backwards = dict[tuple[bytes, frozenset[int]], Observation]  # by the key of each one's backward
@@ -26,6 +26,7 @@ class Playing:
         self.awaits_backward = False
         self._held: list[torch.UntypedStorage] = []  # what the real graph would keep alive
         self._own_numbers: list[int] = []  # of the inputs' storages, and then of those that the pass made
+        self._first_op = len(run.tape.ops)
         self._input_shapes: dict[int, tuple[torch.Size, torch.dtype]] = {}
 
     def forward(self, observed: Observation, call: PassCall) -> Any:
@@ -68,9 +69,8 @@ class Playing:
             self._fail()
         recorded_numbers = _numbers_of([*trained.input_blocks, *trained.forward.born])
         with private.real_cpu():
-            storages = trained.backward.span.replay(
-                self._run, dict(zip(recorded_numbers, self._own_numbers, strict=True))
-            )
+            numbers = dict(zip(recorded_numbers, self._own_numbers, strict=True))
+            storages = trained.backward.span.replay(self._run, numbers, self._first_op - trained.forward.first_op)
             for position, layout in trained.backward.new_gradients.items():
                 self.weights[position].grad = layout.on(storages[layout.block])
             input_gradients = []

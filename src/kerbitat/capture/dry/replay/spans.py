@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from kerbitat.capture.dry.dispatch import Dispatcher
+from kerbitat.capture.dry.repeats import Numbers
 from kerbitat.capture.dry.storages import ALIVE, META, Block
 from kerbitat.record import Op
 
@@ -16,8 +17,6 @@ from kerbitat.record import Op
 _EFFORT = 5
 _BLOCKS_FOR_ONE_OP = 60
 _SURVIVORS_FOR_ONE_OP = 12
-
-Numbers = dict[int, int]  # from the numbers of the recorded storages to those of the replay's
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,11 @@ class Span:
     def calls(self) -> list[int]:
         return [op.call for op in self.ops]
 
-    @cached_property
-    def _is_compiled(self) -> bool:
-        return any(op.compiled for op in self.ops)
-
     @property
     def end_op(self) -> int:
         return self.first_op + len(self.ops)
 
-    def replay(self, run: Dispatcher, numbers: Numbers) -> dict[Block, torch.UntypedStorage]:
+    def replay(self, run: Dispatcher, numbers: Numbers, forward_shift: int = 0) -> dict[Block, torch.UntypedStorage]:
         """Returns a storage for each survivor, whose copy lives for as long as the caller keeps that."""
         ledger, first_op = run.ledger, len(run.tape.ops)
         shift = first_op - self.first_op
@@ -58,18 +53,13 @@ class Span:
         for block in self.freed:
             if block.number not in numbers:
                 numbers[block.number] = next(ledger.numbers)
-        run.tape.extend([_renumbered(op, numbers) for op in self.ops] if self._is_compiled else self.ops)
+        run.tape.repeat(self.ops, self.first_op, numbers, forward_shift)
         last_ops_by_size = defaultdict(list)
         for block in self.freed:
             last_ops_by_size[block.nbytes].append(block.last_op + shift)
         ledger.backdate(range(first_op, len(run.tape.ops)), last_ops_by_size)
         run.effort += _EFFORT + len(self.born) // _BLOCKS_FOR_ONE_OP + len(storages) // _SURVIVORS_FOR_ONE_OP
         return storages
-
-
-def _renumbered(op: Op, numbers: Numbers) -> Op:
-    reads, writes = (tuple(numbers.get(number, number) for number in held) for held in (op.reads, op.writes))
-    return replace(op, reads=reads, writes=writes)
 
 
 class Mark:

@@ -1,18 +1,17 @@
 """The arguments that an op would have at another batch size.
 
-A recording holds shapes but not which axis is the batch, so that is read from them: whatever is not shaped like a
-weight, and has a leading axis that the batch divides, grows along it.
+A trace holds shapes but not how data flows, so the batch's axis is read from each shape by itself: whatever is not
+shaped like a weight, and has a leading axis that the batch divides, grows along it.
 """
 
 from collections.abc import Set
 from typing import NamedTuple
 
-from msgspec import structs
-
 from kerbitat.ops import arguments_of
 from kerbitat.ops.spec import Arguments, BatchAxis
 from kerbitat.record import Call, Tensor, Value
 from kerbitat.simulate.shapes import Shape
+from kerbitat.simulate.what_if.growth import Growth
 
 Axes = dict[int, int | None]  # the batch's axis, by the position of an argument; None: it has none
 _OUTPUTS = -1  # their position
@@ -36,10 +35,10 @@ _NOWHERE = _MatmulAxes(None, None, None)
 class Rebatch:
     """Rewrites calls from one batch size to another."""
 
-    def __init__(self, weight_shapes: Set[Shape], old: int, new: int) -> None:
+    def __init__(self, weight_shapes: Set[Shape], growth: Growth) -> None:
         self._weight_shapes = weight_shapes
-        self._old = old
-        self._new = new
+        self._growth = growth
+        self._old = growth.old
 
     def __call__(self, call: Call) -> Call:
         op = arguments_of(call)
@@ -95,21 +94,7 @@ class Rebatch:
     def _grown(self, tensor: Tensor, axis: int | None) -> Tensor:
         if axis is None or axis >= len(tensor.shape) or tensor.shape[axis] % self._old:
             return tensor
-        shape = list(tensor.shape)
-        shape[axis] = shape[axis] // self._old * self._new
-        return structs.replace(tensor, shape=tuple(shape), strides=self._grown_strides(tensor, axis))
-
-    def _grown_strides(self, tensor: Tensor, axis: int) -> tuple[int, ...] | None:
-        """Those grow that step over the whole of the batch's axis."""
-        if not tensor.strides or len(tensor.strides) != len(tensor.shape):
-            return tensor.strides
-        size = tensor.shape[axis]
-        span = tensor.strides[axis] * size
-        strides = []
-        for other, stride in enumerate(tensor.strides):
-            is_outer = other != axis and 0 < span <= stride and (size > 1 or other < axis)
-            strides.append(stride * self._new // self._old if is_outer else stride)
-        return tuple(strides)
+        return self._growth.of_tensor(tensor, axis)
 
     def _grown_sizes(self, value: Value) -> Value:
         if not isinstance(value, tuple):
