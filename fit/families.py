@@ -1,10 +1,13 @@
-"""Model families, which cross-validation leaves out whole. Names serve only for that: no prediction sees one."""
+"""Model families, which every cross-validation in `fit` leaves out whole.
+
+Names serve only for that: no prediction sees one.
+"""
 
 import re
 import zlib
 
-# Families that share their building blocks count as one.
-_KIN = {
+# Chosen: models that share their building blocks count as one family. The first match wins.
+_PATTERN_OF_FAMILY = {
     "resnet": r"resne[tx]|res2ne|senet|^(ssl|swsl|ig|tv|gluon)_",
     "vit": r"^(vit|deit|beit|flexivit|naflexvit|eva|aimv2|test_vit)",
     "mobilenet": r"mobilenet|mnasnet|efficientnet|fbnet|lcnet|tinynet|hardcorenas|spnasnet|mixnet|rexnet",
@@ -17,19 +20,37 @@ _KIN = {
     "vovnet": r"vovnet",
     "xception": r"xception",
     "bert": r"bert|electra",
-    "gpt": r"^gpt|^phi",
+    "gpt": r"(^|_)gpt|^phi",
     "llama": r"llama|qwen|gemma|mistral",
 }
 
+# These belong to no model, and each is a family of its own.
+_SWEEP_BUNDLE = re.compile(r"(matmul|convolution|attention|recurrent|rows|spatial|pointwise)-\d+")  # with its seed
+_DEEPBENCH_PROBLEM = re.compile(r"\d+ FLOPs")
+
+_KERNELBENCH_PROBLEM = re.compile(r"v\d+_(?P<problem>level\d+_\d+)")  # Each version has it in another size.
+_DATASET_PREFIX = re.compile(r"^(timm|fp32)_")
+_PORT_PREFIX = re.compile(r"^(tf|legacy|jx)_")  # timm's mark for where a model's weights came from
+
 
 def family_of(name: str) -> str:
-    """The family of a model, a workload or a single operator."""
-    name = re.sub(r"^(timm_|fp32_)", "", name.lower())
-    if found := re.match(r"v\d+_(level\d+_\d+)", name):
-        return found[1]  # one problem in two sizes
-    stem = re.match(r"[a-z]*", re.sub(r"^(tf|legacy|jx)_", "", name))
-    return next((family for family, pattern in _KIN.items() if re.search(pattern, name)), stem[0] if stem else name)
+    """The family of a model, a workload, a recording or a single operator."""
+    if _SWEEP_BUNDLE.fullmatch(name) or _DEEPBENCH_PROBLEM.fullmatch(name):
+        return name
+
+    name = _DATASET_PREFIX.sub("", name.lower())
+    if found := _KERNELBENCH_PROBLEM.match(name):
+        return found["problem"]
+    for family, pattern in _PATTERN_OF_FAMILY.items():
+        if re.search(pattern, name):
+            return family
+    return _leading_letters(_PORT_PREFIX.sub("", name))
 
 
-def fold_of(family: str, folds: int) -> int:
-    return zlib.crc32(family.encode()) % folds
+def _leading_letters(name: str) -> str:
+    return re.split(r"[^a-z]", name, maxsplit=1)[0]
+
+
+def fold_of(family: str, fold_count: int) -> int:
+    """By a hash of the name, so that a family is in the same fold in every dataset."""
+    return zlib.crc32(family.encode()) % fold_count

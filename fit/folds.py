@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from fit import training
-from fit.families import fold_of
+from fit.families import family_of, fold_of
 from fit.observations import Observation
 from fit.recordings import Recording
 from fit.sources import kernels
-from fit.sources.recorded import family_in
 from fit.training import Arrays
 from kerbitat.files import write_atomically
 from kerbitat.gpus import Gpu, find
@@ -52,7 +51,9 @@ def fitted(fold: Fold, observations: list[Observation], recordings: list[Recordi
     torch.set_flush_denormal(True)  # for the whole process: the tails of sigmoids are otherwise very slow
     seen = [o for o in observations if not fold.hides(o)]
     parameters = training.train(seen, training.starting_point(seen), fold.steps)
-    lessons = kernels.observations([r for r in recordings if not fold.lacks(family_in(r), find(r.gpu))], parameters)
+    lessons = kernels.observations(
+        [r for r in recordings if not fold.lacks(family_of(r.name), find(r.gpu))], parameters
+    )
     parameters |= training.fresh_networks(lessons, ["kernel"], seed=0)
     return training.train(lessons, parameters, fold.steps // 2, only="kernel")
 

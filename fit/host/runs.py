@@ -1,12 +1,12 @@
 """Steps that were timed with no profiler attached, and then traced."""
 
 import json
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fit.families import family_of
 from kerbitat import load
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import find
@@ -15,10 +15,6 @@ from kerbitat.simulate.steps import select_step
 
 USUAL_LAUNCH_US = 6.5  # the median launch call in the traces of an otherwise idle machine
 FOLDS = 5
-_FAMILIES = (
-    (r"resne|res2net", "resnet"), (r"^(vit|deit)", "vit"), (r"mobilenet|mnasnet", "mobilenet"), (r"regnet", "regnet"),
-    (r"gpt|llama", "decoder"), (r"mixer|gmlp", "mixer"),
-)  # fmt: skip
 
 
 class Run(NamedTuple):
@@ -42,11 +38,6 @@ def read_runs(data: Path) -> list[Run]:
             Run(row["workload"], profile.gpu, find(profile.gpu).sms, *times_us, replay, "operators" in row["trace"])
         )
     return runs
-
-
-def family_of(workload: str) -> str:
-    name = re.sub(r"^(timm|fp32)_", "", workload)
-    return next((family for pattern, family in _FAMILIES if re.search(pattern, name)), re.split(r"[\d_]", name)[0])
 
 
 def folds(workloads: list[str]) -> np.ndarray:

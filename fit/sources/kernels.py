@@ -10,9 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import structs
 
+from fit.families import family_of
 from fit.observations import Anchor, Observation, Run
 from fit.recordings import Recording, Sample
-from fit.sources.recorded import family_in, importance, parts_on, shaped, twins
+from fit.sources.recorded import importance, parts_on, shaped, twins
 from fit.training import Arrays, errors_of
 from kerbitat.cost.by_name import part_by_name
 from kerbitat.cost.kernel_groups import busy_us
@@ -77,7 +78,7 @@ def _taught(recordings: list[Recording], parameters: Arrays, rng: random.Random)
         sample = _counted(sample, anchor) if rng.random() < 0.25 else sample
         runs = _runs(sample, recording, here_us / anchor.time_us, source, target, named=rng.random() < 0.7)
         time_us = there_us / here_us * sum(run.anchor.time_us for run in runs if run.anchor)
-        yield Observation("kernels", target, runs, time_us, family=family_in(recording))
+        yield Observation("kernels", target, runs, time_us, family=family_of(recording.name))
 
 
 def _measured(source: Recording, target: Recording) -> Iterator[Observation]:
@@ -89,7 +90,7 @@ def _measured(source: Recording, target: Recording) -> Iterator[Observation]:
         if there.get(sample.call) and share > 0.002 and _is_simple(sample):
             runs = _runs(sample, source, 1.0, find(source.gpu), find(target.gpu), named=True)
             yield Observation(
-                "kernel pairs", find(target.gpu), runs, there[sample.call], "", family_in(source), share**0.6
+                "kernel pairs", find(target.gpu), runs, there[sample.call], "", family_of(source.name), share**0.6
             )
 
 

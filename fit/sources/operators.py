@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from fit.families import family_of
 from fit.observations import Observation, Run, balanced, runs_of
 from kerbitat.gpus import Gpu, find
 from kerbitat.ops import Target, parts_of
@@ -188,7 +189,9 @@ def _deepbench(folder: Path) -> Iterator[Observation]:
         for title, sheet in sheets.items():
             if "FP" in title:
                 for dataset, runs, ms in _deepbench_sheet(sheet, find(name), "float16" if "16" in title else "float32"):
-                    yield Observation(dataset, find(name), runs, 1e3 * ms, family=f"{runs[0].parts[0].flops:.0f} FLOPs")
+                    yield Observation(
+                        dataset, find(name), runs, 1e3 * ms, family=family_of(f"{runs[0].parts[0].flops:.0f} FLOPs")
+                    )
 
 
 def observations(data: Path) -> list[Observation]:

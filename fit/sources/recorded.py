@@ -36,12 +36,6 @@ def read_sweeps() -> list[Recording]:
     return [recording for path in sorted(_SWEEPS.glob("sweep_*.json.xz")) for recording in read_recordings(path)]
 
 
-def family_in(recording: Recording) -> str:
-    """Each bundle of random operators is a family of its own."""
-    operators = ("matmul-", "convolution-", "attention-", "recurrent-", "rows-", "spatial-", "pointwise-")
-    return recording.name if recording.name.startswith(operators) else family_of(recording.name)
-
-
 def shaped(recording: Recording) -> list[tuple[Sample, Anchor]]:
     """The samples that a rule can price."""
     gpu, found = find(recording.gpu), []
@@ -65,7 +59,7 @@ def importance(samples: list[tuple[Sample, Anchor]]) -> list[float]:
 
 
 def _ops(recording: Recording, dataset: str) -> Iterator[Observation]:
-    samples, family = shaped(recording), family_in(recording)
+    samples, family = shaped(recording), family_of(recording.name)
     for (sample, (gpu, parts, time_us)), weight in zip(samples, importance(samples), strict=True):
         yield Observation(dataset, gpu, [Run(parts)], time_us, "", family, weight, launches=len(sample.kernels))
         if main := [k for k in sample.kernels if not describe_kernel(k.name).layout_conversion]:
@@ -88,7 +82,7 @@ def _pairs(source: Recording, target: Recording) -> Iterator[Observation]:
     for (sample, anchor), weight in zip(samples, importance(samples), strict=True):
         if (other := there.get(sample.call)) and weight > 0.002:
             runs = [Run(other.parts, 1, anchor)]
-            yield Observation("op pairs", other.gpu, runs, other.time_us, "", family_in(source), weight)
+            yield Observation("op pairs", other.gpu, runs, other.time_us, "", family_of(source.name), weight)
 
 
 def _steps(recording: Recording, cases: list[dict], timed: dict) -> Iterator[Observation]:
@@ -103,7 +97,7 @@ def _steps(recording: Recording, cases: list[dict], timed: dict) -> Iterator[Obs
     costs, rest = [sample.runs * anchor.time_us for sample, anchor in samples], all_us / known_us
     kept = [(*samples[i], samples[i][0].runs * scale * rest) for i, scale in thinning(costs, 0.002)]
     for case in cases:
-        gpu, family = find(case["gpu"]), family_in(recording)
+        gpu, family = find(case["gpu"]), family_of(recording.name)
         runs = [Run(parts_on(sample, recording, gpu), times, anchor) for sample, anchor, times in kept]
         bare = [run._replace(anchor=None) for run in runs]
         for dataset, chosen in ((case["suite"], runs), (f"{case['suite']} from shapes", bare)):

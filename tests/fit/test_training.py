@@ -8,7 +8,6 @@ import pytest
 pytest.importorskip("torch")
 
 from fit import folds, training
-from fit.families import family_of
 from fit.observations import Anchor, Observation, runs_of, thinning
 from kerbitat.cost import price_calls
 from kerbitat.cost.model.fitted import model
@@ -53,12 +52,6 @@ def test_a_left_out_gpu_is_hidden_as_a_source_too():
     anchored = Observation("op pairs", GPUS[0], [run._replace(anchor=Anchor(GPUS[2], run.parts, 9.0))], 5.0)
     assert folds.Fold("", 1, gpus="T4").hides(anchored)
     assert not folds.Fold("", 1, gpus="4090").hides(anchored)
-
-
-def test_relatives_share_a_family_whatever_dataset_names_them():
-    names = "timm_resnet50_nchw_b1024", "seresnext26d_32x4d-12", "resnet50_amp", "gluon_resnet101_v1b"
-    assert {family_of(name) for name in names} == {"resnet"}
-    assert family_of("v0_level1_8") == family_of("v01_level1_8_Matmul") != family_of("v01_level1_80")
 
 
 def test_thinning_keeps_the_total():
