@@ -3,6 +3,14 @@
 As NCCL does, each collective takes the fastest of its algorithms (ring, tree, reduction in the NVLink switch) and
 protocols (one for low latency, one for bulk). Groups are taken to run side by side, so a group gets only its own
 GPUs' share of a node's network. Congestion and oversubscribed switches are not modelled.
+
+For a ring or a tree, where `link` and `network` are the times for its bytes to cross each tier:
+
+    time        = start + min(low latency, bulk)
+    low latency = hops + max(link / its share of the rate, network / its share of the rate)
+    bulk        = hypot(hops + fences, max(link + √(ramp × link), network))
+
+The constants that are looked up by name are fitted to nccl-tests results, by `python -m fit.cluster`.
 """
 
 import json
@@ -13,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from kerbitat.cost.costs import Floats
 from kerbitat.errors import InputError
@@ -22,9 +30,18 @@ from kerbitat.gpus.spec import Gpu
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send_recv")
 CONSTANTS_FILE = Path(__file__).with_name("collectives.json")
 
-_PCIE_GB_S = {3: 15.75, 4: 31.5, 5: 63.0, 6: 121.0}  # 16 lanes, each way
-_NIC_GB_S = {7: 6.25, 8: 25.0, 9: 50.0}  # per GPU in the DGX of each generation
+_PCIE_GB_S = {3: 15.75, 4: 31.5, 5: 63.0, 6: 121.0}  # specified, by PCIe generation: 16 lanes, each way
+_NIC_GB_S = {7: 6.25, 8: 25.0, 9: 50.0}  # specified, by GPU generation: for each GPU of its DGX
 _CARD_NIC_GB_S = 3.125  # chosen: 200 Gb/s for a machine with eight PCIe cards
+_BYTES_PER_US_IN_GB_S = 1e3
+
+_FIRST_SHARP_GENERATION = 9  # Hopper
+_RAMP_OF_GENERATION = {9: "hopper_ramp", 10: "blackwell_ramp"}  # Any other has "ampere_ramp".
+
+# Chosen: the measurements that show what a ring gets of the network.
+_RING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+_LEAST_RING_DOMAINS = 4  # On fewer, a tree moves less over the network than a ring.
+_LEAST_RING_BYTES = 2**30
 
 Constants = Mapping[str, float]
 
@@ -38,6 +55,17 @@ class Curve(NamedTuple):
     nbytes: tuple[float, ...]
     time_us: tuple[float, ...]
 
+    @property
+    def is_large_ring(self) -> bool:
+        spans_enough_domains = self.gpus >= _LEAST_RING_DOMAINS * self.per_domain
+        return self.op in _RING_COLLECTIVES and spans_enough_domains and self.nbytes[-1] >= _LEAST_RING_BYTES
+
+    @property
+    def bus_gb_s(self) -> float:
+        """The bus bandwidth of nccl-tests, at the largest size."""
+        sent_bytes = float(self.nbytes[-1] * wire_share(self.op, self.gpus))
+        return sent_bytes / self.time_us[-1] / _BYTES_PER_US_IN_GB_S
+
 
 @dataclass(frozen=True)
 class Fabric:
@@ -48,7 +76,7 @@ class Fabric:
     domain: int  # GPUs on the fast tier
     gpus_per_node: int
     network_gb_s_per_node: float
-    generation: int  # the GPU's major compute capability; from 9 on, the switch can reduce (NVLink SHARP)
+    generation: int  # the GPU's major compute capability
     link_latency_us: float | None = None  # of one hop, for a small message
     link_efficiency: float | None = None
     network_latency_us: float | None = None
@@ -61,15 +89,22 @@ class Fabric:
         return fitted()["sigma_pcie" if self.link == "pcie" else "sigma"]
 
     @property
+    def network_gb_s_per_gpu(self) -> float:
+        return self.network_gb_s_per_node / self.gpus_per_node
+
+    @property
+    def reduces_in_switch(self) -> bool:
+        """Whether it has NVLink SHARP."""
+        return self.link == "switch" and self.generation >= _FIRST_SHARP_GENERATION
+
+    @property
     def measured_efficiency(self) -> float | None:
         """The best share of the network's nominal rate that a large measured ring across domains reached."""
-        per_gpu_gb_s = self.network_gb_s_per_node / self.gpus_per_node
-        shares = [
-            float(c.nbytes[-1] * wire_share(c.op, c.gpus)) / c.time_us[-1] / 1e3 / (c.per_domain * per_gpu_gb_s)
-            for c in self.measured
-            if c.op in COLLECTIVES[:3] and c.gpus >= 4 * c.per_domain and c.nbytes[-1] >= 2**30
-        ]  # on fewer domains, a tree moves less over the network than a ring
-        return min(1.0, max(shares)) if shares else None
+        rings = [curve for curve in self.measured if curve.is_large_ring]
+        if not rings:
+            return None
+        best_share = max(ring.bus_gb_s / (ring.per_domain * self.network_gb_s_per_gpu) for ring in rings)
+        return min(1.0, best_share)
 
 
 @cache
@@ -83,23 +118,43 @@ def fabric_of(
 ) -> Fabric:
     """The machine that this GPU is usually sold in, unless the arguments say otherwise."""
     generation = gpu.compute_capability[0]
-    node = gpus_per_node or gpu.gpus_per_node
-    nic_gb_s = _CARD_NIC_GB_S if gpu.link == "pcie" else _NIC_GB_S[min(max(generation, 7), 9)]
-    network_gb_s = network_gb_s_per_node or node * nic_gb_s
+    gpus_per_node = gpus_per_node or gpu.gpus_per_node
+    nic_gb_s = _CARD_NIC_GB_S if gpu.link == "pcie" else _of_nearest_generation(_NIC_GB_S, generation)
     link = link or gpu.link
     if link == "pcie":
-        return Fabric(link, _PCIE_GB_S[min(max(gpu.pcie_gen, 3), 6)], node, node, network_gb_s, generation)
-    return Fabric(link, gpu.nvlink_gb_s, gpu.nvlink_domain or node, node, network_gb_s, generation)
+        link_gb_s = _of_nearest_generation(_PCIE_GB_S, gpu.pcie_gen)
+        domain = gpus_per_node
+    else:
+        link_gb_s = gpu.nvlink_gb_s
+        domain = gpu.nvlink_domain or gpus_per_node
+    return Fabric(
+        link=link,
+        link_gb_s=link_gb_s,
+        domain=domain,
+        gpus_per_node=gpus_per_node,
+        network_gb_s_per_node=network_gb_s_per_node or gpus_per_node * nic_gb_s,
+        generation=generation,
+    )
+
+
+def _of_nearest_generation(gb_s_by_generation: dict[int, float], generation: int) -> float:
+    nearest = min(gb_s_by_generation, key=lambda listed: abs(listed - generation))
+    return gb_s_by_generation[nearest]
 
 
 def wire_share(op: str, gpus: ArrayLike) -> Floats:
     """The bytes that each GPU sends, for each byte of the whole buffer."""
     if op not in COLLECTIVES:
         raise InputError(f"There is no collective named {op!r}. Choose one of {', '.join(COLLECTIVES)}.")
-    n = np.asarray(gpus, dtype=float)
+    group_size = np.asarray(gpus, dtype=float)
     if op in ("broadcast", "reduce", "send_recv"):
-        return np.minimum(n - 1, 1.0)
-    return (2 if op == "all_reduce" else 1) * (n - 1) / n
+        return np.minimum(group_size - 1, 1.0)
+    return _ring_steps(op, group_size) / group_size
+
+
+def _ring_steps(op: str, gpus: Floats) -> Floats:
+    laps = 2 if op == "all_reduce" else 1  # An all-reduce is a reduce-scatter and then an all-gather.
+    return laps * (gpus - 1)
 
 
 def collective_us(
@@ -114,95 +169,153 @@ def collective_us(
 
     `nbytes` is the whole buffer, as nccl-tests counts it: an all-gather's output and a reduce-scatter's input.
     """
-    size, n, k = np.broadcast_arrays(
-        *(np.asarray(a, dtype=float) for a in (nbytes, gpus, fabric.domain if per_domain is None else per_domain))
-    )
-    k = np.clip(k, 1, np.minimum(n, fabric.domain))
     constants = constants or fitted()
-    time_us = _Group(n, k, fabric, constants).time_us(op, size)
+    if per_domain is None:
+        per_domain = fabric.domain
+    as_floats = [np.asarray(given, dtype=float) for given in (nbytes, gpus, per_domain)]
+    buffer_bytes, group_size, in_domain = np.broadcast_arrays(*as_floats)
+    in_domain = np.clip(in_domain, 1, np.minimum(group_size, fabric.domain))
+
+    group = _Group(group_size, in_domain, fabric, constants)
+    time_us = group.time_us(op, buffer_bytes)
     for curve in fabric.measured:
-        # Between two GPUs, all that matters is whether the message leaves the domain.
-        same_tier = (n == k) == (curve.gpus == curve.per_domain)
-        same = same_tier if op == "send_recv" else (n == curve.gpus) & (k == curve.per_domain)
-        if curve.op == op and same.any():
-            time_us = np.where(same, _from_curve(curve, size, fabric, constants), time_us)
-    return np.where(n > 1, time_us, 0.0)
+        if curve.op != op:
+            continue
+        was_measured = group.has_shape_of(curve)
+        if was_measured.any():
+            time_us = np.where(was_measured, _from_curve(curve, buffer_bytes, fabric, constants), time_us)
+    return np.where(group_size > 1, time_us, 0.0)
 
 
-def _from_curve(curve: Curve, size: Floats, fabric: Fabric, constants: Constants) -> Floats:
+def _from_curve(curve: Curve, nbytes: Floats, fabric: Fabric, constants: Constants) -> Floats:
     """Interpolates the measurements. Past their ends the model gives the slope."""
     group = _Group(np.array(float(curve.gpus)), np.array(float(curve.per_domain)), fabric, constants)
-    within = np.clip(size, curve.nbytes[0], curve.nbytes[-1])
-    measured = np.exp(np.interp(np.log(within), np.log(curve.nbytes), np.log(curve.time_us)))
-    return measured * group.time_us(curve.op, size) / group.time_us(curve.op, within)
+    nearest_bytes = np.clip(nbytes, curve.nbytes[0], curve.nbytes[-1])
+    log_nearest_us = np.interp(np.log(nearest_bytes), np.log(curve.nbytes), np.log(curve.time_us))
+    return np.exp(log_nearest_us) * group.time_us(curve.op, nbytes) / group.time_us(curve.op, nearest_bytes)
+
+
+def _link_bytes_per_us(per_domain: Floats, fabric: Fabric, constants: Constants) -> Floats:
+    """What each GPU of a group can send to the others in its domain."""
+    if fabric.link == "pcie":  # beyond one pair, traffic shares the root complex
+        usable_share = np.where(per_domain > 2, constants["pcie_shared"], 1.0)
+    elif fabric.link == "mesh":  # only the links between the group's own GPUs carry its data
+        usable_share = np.maximum(per_domain - 1, 1) / max(fabric.domain - 1, 1)
+    else:  # few GPUs get few channels
+        usable_share = 1 - constants["few_channels"] / np.maximum(per_domain, 2) ** 2
+    fitted_efficiency = constants["pcie_efficiency" if fabric.link == "pcie" else "nvlink_efficiency"]
+    efficiency = fabric.link_efficiency or fitted_efficiency
+    return _BYTES_PER_US_IN_GB_S * fabric.link_gb_s * efficiency * usable_share
+
+
+def _nic_bytes_per_us(fabric: Fabric, constants: Constants) -> float:
+    """What each GPU can send to other domains."""
+    efficiency = fabric.network_efficiency or fabric.measured_efficiency or constants["network_efficiency"]
+    return _BYTES_PER_US_IN_GB_S * fabric.network_gb_s_per_gpu * efficiency
+
+
+def _ramp_us(fabric: Fabric, constants: Constants) -> float:
+    """The time at the link's peak rate of a message that gets half of that rate."""
+    if fabric.link != "switch":
+        return constants["direct_ramp_us"]
+    return constants["ramp_us"] * constants[_RAMP_OF_GENERATION.get(fabric.generation, "ampere_ramp")]
 
 
 class _Group:
-    """`n` GPUs, `k` to a domain. Rates are in bytes a microsecond."""
+    """The GPUs that take part in a collective. Each element of the arrays is another group."""
 
-    def __init__(self, n: Floats, k: Floats, fabric: Fabric, c: Constants) -> None:
-        self.n, self.k, self.fabric, self.c = n, k, fabric, c
-        self.domains = np.ceil(n / k)
-        self.spans = self.domains > 1
-        pcie = fabric.link == "pcie"
-        efficiency = fabric.link_efficiency or c["pcie_efficiency" if pcie else "nvlink_efficiency"]
-        if pcie:  # beyond one pair, traffic shares the root complex
-            usable = np.where(k > 2, c["pcie_shared"], 1.0)
-        elif fabric.link == "mesh":  # only the links between the group's own GPUs carry its data
-            usable = np.maximum(k - 1, 1) / max(fabric.domain - 1, 1)
-        else:  # few GPUs get few channels
-            usable = 1 - c["few_channels"] / np.maximum(k, 2) ** 2
-        self.link_rate = 1e3 * fabric.link_gb_s * efficiency * usable
-        per_gpu_gb_s = fabric.network_gb_s_per_node / fabric.gpus_per_node
-        share = fabric.network_efficiency or fabric.measured_efficiency or c["network_efficiency"]
-        self.nic_rate = 1e3 * per_gpu_gb_s * share
-        era = {9: "hopper", 10: "blackwell"}.get(fabric.generation, "ampere")
-        self.ramp_us = c["ramp_us"] * c[f"{era}_ramp"] if fabric.link == "switch" else c["direct_ramp_us"]
-        self.link_hop_us = fabric.link_latency_us or c["link_hop_us"]
-        self.network_hop_us = fabric.network_latency_us or c["network_hop_us"]
+    def __init__(self, gpus: Floats, per_domain: Floats, fabric: Fabric, constants: Constants) -> None:
+        self.gpus = gpus
+        self.per_domain = per_domain
+        self.fabric = fabric
+        self.constants = constants
+        self.domains = np.ceil(gpus / per_domain)
+        self.uses_network = self.domains > 1
+        self.link_bytes_per_us = _link_bytes_per_us(per_domain, fabric, constants)
+        self.nic_bytes_per_us = _nic_bytes_per_us(fabric, constants)
+        self.ramp_us = _ramp_us(fabric, constants)
+        self.link_hop_us = fabric.link_latency_us or constants["link_hop_us"]
+        self.network_hop_us = fabric.network_latency_us or constants["network_hop_us"]
 
-    def time_us(self, op: str, size: Floats) -> Floats:
-        wire = size * wire_share(op, self.n)
-        if op in ("all_to_all", "send_recv"):
-            return self._direct(op, size)
-        steps = (2 if op == "all_reduce" else 1) * (self.n - 1)
-        crossings = np.where(self.spans, steps / self.k, 0)
-        best = self._pipelined(wire, wire, steps - crossings, crossings)
-        if op != "all_reduce":
-            return best
-        # Up and down a binary tree of domains, with a chain inside each.
-        tree_bytes = 2 * size / self.c["tree_efficiency"]
-        tree = self._pipelined(tree_bytes, tree_bytes, 2 * (self.k - 1), 2 * np.log2(self.domains))
-        best = np.minimum(best, np.where(self.spans, tree, np.inf))
-        if self.fabric.link == "switch" and self.fabric.generation >= 9:
-            # The switch does the sum: each GPU sends its buffer once, and its own share a second time.
-            sent = size * (1 + 1 / self.k) / self.c["sharp_efficiency"]
-            in_switch = self.c["sharp_latency_us"] + self._ramped(sent / self.link_rate)
-            best = np.minimum(best, np.where(self.spans, np.inf, in_switch))
-        return best
+    def has_shape_of(self, curve: Curve) -> NDArray[np.bool_]:
+        if curve.op == "send_recv":  # Between two GPUs, all that matters is whether the message leaves the domain.
+            is_in_one_domain = self.gpus == self.per_domain
+            return is_in_one_domain == (curve.gpus == curve.per_domain)
+        return (self.gpus == curve.gpus) & (self.per_domain == curve.per_domain)
 
-    def _ramped(self, bulk_us: Floats) -> Floats:
-        """NVLink nears its peak slowly: a message is cut into chunks, and pays for both their number and size."""
-        return bulk_us + np.sqrt(self.ramp_us * bulk_us)
-
-    def _pipelined(self, on_link: Floats, on_network: Floats, link_hops: Floats, network_hops: Floats) -> Floats:
-        c = self.c
-        link_us = np.where(self.k > 1, on_link / self.link_rate, 0)
-        network_us = np.where(self.spans, on_network / (self.k * self.nic_rate), 0)  # one ring for each GPU's NIC
-        hops_us = link_hops * self.link_hop_us + network_hops * self.network_hop_us
-        start_us = c["launch_us"] + self.spans * c["network_start_us"]
-        # The low-latency protocol spends bandwidth on flags; the bulk one waits on a fence at each hop.
-        quick = hops_us + np.maximum(link_us / c["quick_link_share"], network_us / c["quick_network_share"])
-        fenced_us = hops_us + link_hops * c["link_fence_us"] + network_hops * c["network_fence_us"]
-        bulk = np.hypot(fenced_us, np.maximum(self._ramped(link_us), network_us))
-        return start_us + np.minimum(quick, bulk)
-
-    def _direct(self, op: str, size: Floats) -> Floats:
-        """Each GPU sends straight to its peers, so no ring spreads the load over a node's NICs."""
+    def time_us(self, op: str, nbytes: Floats) -> Floats:
         if op == "send_recv":
-            on_link, on_network = size * ~self.spans, size * self.spans / self.c["send_efficiency"]
-        else:
-            on_link, on_network = size * (self.k - 1) / self.n, size * (self.n - self.k) / self.n
-        link_us = self._ramped(on_link / (self.link_rate * self.c["direct_efficiency"]))
-        hop_us = np.where(self.spans, self.c["network_start_us"] + self.network_hop_us, self.link_hop_us)
-        return self.c["launch_us"] + hop_us + np.maximum(link_us, on_network / self.nic_rate)
+            return self._send_recv_us(nbytes)
+        if op == "all_to_all":
+            return self._all_to_all_us(nbytes)
+
+        best_us = self._ring_us(op, nbytes)
+        if op == "all_reduce":
+            best_us = np.minimum(best_us, self._tree_us(nbytes))
+            if self.fabric.reduces_in_switch:
+                best_us = np.minimum(best_us, self._in_switch_us(nbytes))
+        return best_us
+
+    def _ring_us(self, op: str, nbytes: Floats) -> Floats:
+        sent_bytes = nbytes * wire_share(op, self.gpus)
+        steps = _ring_steps(op, self.gpus)
+        network_hops = np.where(self.uses_network, steps / self.per_domain, 0)
+        return self._pipelined_us(sent_bytes, link_hops=steps - network_hops, network_hops=network_hops)
+
+    def _tree_us(self, nbytes: Floats) -> Floats:
+        """An all-reduce up and down a binary tree of domains, with a chain inside each. Infinite in one domain."""
+        sent_bytes = 2 * nbytes / self.constants["tree_efficiency"]
+        chain_length = self.per_domain - 1
+        tree_depth = np.log2(self.domains)
+        time_us = self._pipelined_us(sent_bytes, link_hops=2 * chain_length, network_hops=2 * tree_depth)
+        return np.where(self.uses_network, time_us, np.inf)
+
+    def _in_switch_us(self, nbytes: Floats) -> Floats:
+        """An all-reduce that the switch sums. Infinite across domains."""
+        # Each GPU sends its buffer once, and its own share a second time.
+        sent_bytes = nbytes * (1 + 1 / self.per_domain) / self.constants["sharp_efficiency"]
+        time_us = self.constants["sharp_latency_us"] + self._with_ramp_us(sent_bytes / self.link_bytes_per_us)
+        return np.where(self.uses_network, np.inf, time_us)
+
+    def _pipelined_us(self, sent_bytes: Floats, link_hops: Floats, network_hops: Floats) -> Floats:
+        """A ring or a tree, by the faster protocol."""
+        constants = self.constants
+        link_us = np.where(self.per_domain > 1, sent_bytes / self.link_bytes_per_us, 0)
+        domain_bytes_per_us = self.per_domain * self.nic_bytes_per_us  # one ring for each GPU's NIC
+        network_us = np.where(self.uses_network, sent_bytes / domain_bytes_per_us, 0)
+        hops_us = link_hops * self.link_hop_us + network_hops * self.network_hop_us
+
+        # The low-latency protocol (NCCL's LL) spends bandwidth on flags.
+        flagged_link_us = link_us / constants["quick_link_share"]
+        flagged_network_us = network_us / constants["quick_network_share"]
+        low_latency_us = hops_us + np.maximum(flagged_link_us, flagged_network_us)
+
+        # The bulk protocol (NCCL's Simple) waits on a fence at each hop.
+        fenced_us = hops_us + link_hops * constants["link_fence_us"] + network_hops * constants["network_fence_us"]
+        transfer_us = np.maximum(self._with_ramp_us(link_us), network_us)
+        bulk_us = np.hypot(fenced_us, transfer_us)
+
+        start_us = constants["launch_us"] + self.uses_network * constants["network_start_us"]
+        return start_us + np.minimum(low_latency_us, bulk_us)
+
+    def _send_recv_us(self, nbytes: Floats) -> Floats:
+        link_bytes = nbytes * ~self.uses_network
+        network_bytes = nbytes * self.uses_network / self.constants["send_efficiency"]
+        return self._direct_us(link_bytes, network_bytes)
+
+    def _all_to_all_us(self, nbytes: Floats) -> Floats:
+        link_bytes = nbytes * (self.per_domain - 1) / self.gpus
+        network_bytes = nbytes * (self.gpus - self.per_domain) / self.gpus
+        return self._direct_us(link_bytes, network_bytes)
+
+    def _direct_us(self, link_bytes: Floats, network_bytes: Floats) -> Floats:
+        """Each GPU sends straight to its peers, so no ring spreads the load over a node's NICs."""
+        constants = self.constants
+        link_us = self._with_ramp_us(link_bytes / (self.link_bytes_per_us * constants["direct_efficiency"]))
+        network_us = network_bytes / self.nic_bytes_per_us
+        hop_us = np.where(self.uses_network, constants["network_start_us"] + self.network_hop_us, self.link_hop_us)
+        return constants["launch_us"] + hop_us + np.maximum(link_us, network_us)
+
+    def _with_ramp_us(self, at_peak_us: Floats) -> Floats:
+        """NVLink nears its peak slowly: a message is cut into chunks, and pays for both their number and size."""
+        return at_peak_us + np.sqrt(self.ramp_us * at_peak_us)
