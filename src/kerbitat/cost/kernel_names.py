@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,14 +19,22 @@ class KernelTraits(Struct, frozen=True, gc=False):
     layout_conversion: bool  # it only rearranges a tensor for a convolution kernel, which another GPU may not need
 
 
-Rules = list[tuple[str, re.Pattern[str]]]
+class _Rule(NamedTuple):
+    label: str
+    pattern: re.Pattern[str]
 
 
-def _rules(*pairs: tuple[str, str]) -> Rules:
-    return [(label, re.compile(pattern)) for label, pattern in pairs]
+class _Signature(NamedTuple):
+    function: str  # qualified, without its return type
+    arguments: str  # its template arguments and parameters
 
 
-# In each table the first match wins. Patterns see lower case.
+def _rules(*pairs: tuple[str, str]) -> list[_Rule]:
+    return [_Rule(label, re.compile(pattern)) for label, pattern in pairs]
+
+
+# The patterns are chosen from the names in real traces. In each table the first match wins.
+# They see lower case, apart from those that make a name readable or demangle it.
 _LAYOUT = (
     r"(?:nchw|nhwc)to(?:folded)?(?:nchw|nhwc)|nhwcaddpadding|nhwcslicec|tensortransform|converttensor|region_transform"
 )
@@ -71,8 +80,11 @@ _LIBRARIES = _rules(
     ("CuPy", r"^cupy_"),
     ("ATen", r"^at::|^cunn_|^softmax_warp|^indexing_backward|^elementwise_kernel"),
 )
+
+# CUTLASS launches everything through these, with the real kernel as the first template argument.
+_CUTLASS_LAUNCHERS = ("Kernel", "Kernel2", "kernel", "device_kernel")
 # These kernels are generic loops, so that the function they apply, further on in the name, is what tells them apart.
-_GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel|multi_tensor_apply")
+_GENERIC_LOOP = re.compile(r"elementwise_kernel|^reduce_kernel|multi_tensor_apply")
 _FUNCTION = re.compile(
     r"\b\w*(?:Functor|Ops\b|Impl|_functor|_kernel|_cuda\b|_impl\b)\w*|\b\w+(?=(?:<[\w:, ]*>)?\(at::Tensor)"
 )
@@ -80,25 +92,30 @@ _WRAPPER = re.compile(r"elementwise|^gpu_|multi_tensor|^reduce_kernel|^[AB]?(?:U
 _BOILERPLATE = re.compile(
     r"CUDA|Functor(?:On[A-Z][a-z]+)?|Kernel|Impl|Internal|Ops$|_(?:functor|kernel|cuda|impl)|^launch_"
 )
+# In a mangled name, the length before a word. A number after "Li" or the like is a literal, and no length.
+_WORD_LENGTH = re.compile(r"(?<!L[a-z])(?<!\d)[1-9]\d{0,2}(?=[A-Za-z_]{3})")
 
-_NVJET = re.compile(r"nvjet_(?:sm\d+_)?([a-z])")
+_NVJET = re.compile(r"nvjet_(?:sm\d+_)?(?P<inputs>[a-z])")
 _NVJET_INPUTS = {"h": "fp16", "t": "bf16", "s": "tf32", "q": "fp8", "r": "fp8", "d": "fp64", "b": "int8"}
-_NARROW_PRECISIONS = _rules(
+# Narrow ones come first: a kernel with narrow inputs often names its wide accumulator too.
+_PRECISIONS = _rules(
     ("fp8", r"e4m3|e5m2|float8|fp8(?!rowwise|_q)|_f8_"),
     ("fp4", r"e2m1|fp4"),
     ("bf16", r"bf16|bfloat16"),
     ("fp16", r"(?<![a-z])(?:half|fp?16|h(?:884|1688|16816)|hgemm|hcudnn)"),
     ("tf32", r"tf32|tfloat32|tensorop_s1688|fastf32"),
     ("int8", r"i8i8|int8|igemm|imma|_i(?:8816|16832)"),
-)
-_WIDE_PRECISIONS = _rules(
     ("fp32", r"f32|sgemm|scudnn|cgemm|\bfloat\b|float32"),
     ("fp64", r"f64|[dz]gemm|d884|\bdouble\b|float64"),
 )
+
+_MATMUL_FAMILIES = ("gemm", "convolution", "attention", "rnn")
 _TENSOR_CORES = re.compile(r"tensorop|[wgh]mma|nvjet|[shdi](?:884|1688|16816|8816|16832)|flash|fmha|sdpa|e4m3|e2m1")
 _TENSOR_CORES_UNLESS_FP32 = re.compile(r"xmma|^triton_")
 _WITHOUT_TENSOR_CORES = re.compile(r"simt|ffma|depthwise|gemv")
-_TILES = [
+
+_WITHOUT_TILE = re.compile(r"depthwise|fft2d")
+_TILES = [  # Each captures rows and columns.
     re.compile(pattern)
     for pattern in (
         r"tilesize(\d+)x(\d+)x",
@@ -107,104 +124,153 @@ _TILES = [
         r"_m?t?(\d{1,3})x(\d{1,3})(?:x\d+)?(?![\dx])",
     )
 ]
-_MATMULS = ("gemm", "convolution", "attention", "rnn")
+
+# These are chosen.
+_SMALLEST_TILE_SIDE = 8  # smaller pairs are filter sizes and cluster shapes
+_MOST_TILE_DIGITS = 6
 _LONGEST_NAME = 4096  # what follows is argument types, and the patterns' time grows with the length
+_LONGEST_UNPARSED_NAME = 80  # what is shown of a name in which no function is found
+_CACHED_NAMES = 2**16
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=_CACHED_NAMES)
 def describe_kernel(name: str) -> KernelTraits:
     """The traits of a kernel, from its name as a profiler records it, mangled or not."""
-    function, arguments = _split(_demangle(name)[:_LONGEST_NAME])
-    readable = _readable(function, arguments) or name[:80]
-    head = f"{function} {readable}".lower()
-    whole = f"{function} {arguments}".lower()
+    signature = _signature(_demangle(name)[:_LONGEST_NAME])
+    readable = _readable(signature) or name[:_LONGEST_UNPARSED_NAME]
+
+    # The arguments name many types that say nothing of the work, so most patterns see only the head.
+    head = f"{signature.function} {readable}".lower()
+    whole = f"{signature.function} {signature.arguments}".lower()
+
     family = _family(head, whole)
-    matmul = family in _MATMULS
+    is_matmul = family in _MATMUL_FAMILIES
+    has_tile = is_matmul and not _WITHOUT_TILE.search(head)
     precision = "" if family == "communication" else _precision(head, whole)  # NCCL's names don't follow the data
-    on_tensor_cores = _TENSOR_CORES.search(whole) or (_TENSOR_CORES_UNLESS_FP32.search(head) and precision != "fp32")
     return KernelTraits(
         readable=readable,
-        library=_first(_LIBRARIES, head),
+        library=_first_label(_LIBRARIES, head),
         family=family,
         precision=precision,
-        tile=_tile(whole) if matmul and not re.search("depthwise|fft2d", head) else None,
-        tensor_cores=bool(matmul and on_tensor_cores and not _WITHOUT_TENSOR_CORES.search(head)),
+        tile=_tile(whole) if has_tile else None,
+        tensor_cores=is_matmul and _uses_tensor_cores(head, whole, precision),
         layout_conversion=bool(re.search(_LAYOUT, head)),
     )
 
 
 def _demangle(name: str) -> str:
-    if not name.startswith("_Z") or len(name) > _LONGEST_NAME:
+    is_mangled = name.startswith("_Z")
+    if not is_mangled or len(name) > _LONGEST_NAME:
         return name
     import pycxxfilt
 
     try:
-        return pycxxfilt.demangle(name) or _identifiers(name)
+        return pycxxfilt.demangle(name) or _demangle_roughly(name)
     except ValueError:
-        return _identifiers(name)
+        return _demangle_roughly(name)
 
 
-def _identifiers(mangled: str) -> str:
-    """The length-prefixed words of a mangled name that is cut off or too odd to demangle."""
-    words, position = [], 0
-    while length := re.compile(r"(?<!L[a-z])(?<!\d)[1-9]\d{0,2}(?=[A-Za-z_]{3})").search(mangled, position):
-        position = length.end() + int(length[0])
-        words.append(mangled[length.end() : position])
-    nested = 2 if mangled.startswith("_ZN") else 1
-    nested += words[1:2] == ["native"]
-    return f"{'::'.join(words[:nested])}<{', '.join(words[nested:])}>" if words else mangled
+def _demangle_roughly(mangled: str) -> str:
+    """For a name that is cut off or too odd to demangle. Its first words are taken for the function."""
+    words = _length_prefixed_words(mangled)
+    if not words:
+        return mangled
+
+    function_words = 1
+    if mangled.startswith("_ZN"):  # in a namespace
+        function_words += 1
+    if words[1:2] == ["native"]:  # ATen's namespace has two levels
+        function_words += 1
+    function = "::".join(words[:function_words])
+    arguments = ", ".join(words[function_words:])
+    return f"{function}<{arguments}>"
 
 
-def _split(name: str) -> tuple[str, str]:
-    """The qualified function without its return type, and its template arguments and parameters."""
+def _length_prefixed_words(mangled: str) -> list[str]:
+    words = []
+    end = 0
+    while length := _WORD_LENGTH.search(mangled, end):
+        start = length.end()
+        end = start + int(length[0])
+        words.append(mangled[start:end])
+    return words
+
+
+def _signature(name: str) -> _Signature:
     name = name.replace("(anonymous namespace)::", "").replace("<unnamed>::", "").strip()
-    name = re.sub(r"^(?:void |std::enable_if<.*?>::type )", "", name)
-    function = re.split(r"[<(\[]", name, maxsplit=1)[0]
-    return function, name[len(function) :]
+    without_return_type = re.sub(r"^(?:void |std::enable_if<.*?>::type )", "", name)
+    function = re.split(r"[<(\[]", without_return_type, maxsplit=1)[0]
+    return _Signature(function, arguments=without_return_type.removeprefix(function))
 
 
-def _readable(function: str, arguments: str) -> str:
-    short = function.rpartition("::")[2]
-    if short in ("Kernel", "Kernel2", "kernel", "device_kernel"):  # CUTLASS launches everything through these
-        inner = re.match(r"<([\w:]+)", arguments)
-        return inner[1].rpartition("::")[2] if inner else function
-    if _GENERIC.search(short):
-        applied = next((word for word in _FUNCTION.findall(arguments) if not _WRAPPER.search(word)), "")
-        telling = _BOILERPLATE.sub("", applied).strip("_")
-        return f"{telling} ({short.replace('_kernel', '').replace('_', ' ').strip()})" if telling else short
-    return short
+def _unqualified(name: str) -> str:
+    return name.rpartition("::")[2]
+
+
+def _readable(signature: _Signature) -> str:
+    function = _unqualified(signature.function)
+    if function in _CUTLASS_LAUNCHERS:
+        first_argument = re.match(r"<([\w:]+)", signature.arguments)
+        return _unqualified(first_argument[1]) if first_argument else signature.function
+
+    if _GENERIC_LOOP.search(function) and (applied := _applied_function(signature.arguments)):
+        loop = function.replace("_kernel", "").replace("_", " ").strip()
+        return f"{applied} ({loop})"
+    return function
+
+
+def _applied_function(arguments: str) -> str:
+    """What a generic loop does to each element, or ""."""
+    for function in _FUNCTION.findall(arguments):
+        if not _WRAPPER.search(function):
+            return _BOILERPLATE.sub("", function).strip("_")
+    return ""
 
 
 def _family(head: str, whole: str) -> str:
-    if head.startswith("triton_"):  # named for every op fused into it, so only the prefix says what kind of loop it is
-        if head.startswith(("triton_red", "triton_per")):
-            return "normalisation" if re.search("norm|softmax", head) else "reduction"
-        if not head.startswith("triton_tem"):
-            return "optimizer" if head.startswith("triton_for") else "elementwise"
+    if head.startswith("triton_") and not head.startswith("triton_tem"):  # A template is a matmul or the like.
+        return _triton_loop_family(head)
     if "elementwise_kernel" in head and not re.search("index_|scatter|gather", head):
         return "copy" if "copy" in head else "elementwise"
-    if "embedding" in head and "codegen" in head:
+    if "embedding" in head and "codegen" in head:  # FBGEMM's, which are also named for the optimizer fused into them
         return "indexing"
-    return _first(_FAMILIES, head) or ("gemm" if "cutlass::gemm::" in whole else "other")
+    if family := _first_label(_FAMILIES, head):
+        return family
+    return "gemm" if "cutlass::gemm::" in whole else "other"
+
+
+def _triton_loop_family(head: str) -> str:
+    """Inductor names a kernel for every op fused into it, so only the prefix says what kind of loop it is."""
+    if head.startswith(("triton_red", "triton_per")):  # a reduction, or a persistent one
+        return "normalisation" if re.search("norm|softmax", head) else "reduction"
+    if head.startswith("triton_for"):  # foreach
+        return "optimizer"
+    return "elementwise"
 
 
 def _precision(head: str, whole: str) -> str:
     if nvjet := _NVJET.search(head):
-        return _NVJET_INPUTS.get(nvjet[1], "")
-    for text in (head, whole):
-        if found := _first(_NARROW_PRECISIONS, text) or _first(_WIDE_PRECISIONS, text):
-            return found
-    return ""
+        return _NVJET_INPUTS.get(nvjet["inputs"], "")
+    return _first_label(_PRECISIONS, head) or _first_label(_PRECISIONS, whole)
+
+
+def _uses_tensor_cores(head: str, whole: str, precision: str) -> bool:
+    if _WITHOUT_TENSOR_CORES.search(head):
+        return False
+    if _TENSOR_CORES.search(whole):
+        return True
+    return precision != "fp32" and bool(_TENSOR_CORES_UNLESS_FP32.search(head))
 
 
 def _tile(whole: str) -> tuple[int, int] | None:
     for pattern in _TILES:
         for found in pattern.finditer(whole):
-            rows, columns = int(found[1][:6]), int(found[2][:6])
-            if min(rows, columns) >= 8:  # smaller pairs are filter sizes and cluster shapes
+            rows = int(found[1][:_MOST_TILE_DIGITS])
+            columns = int(found[2][:_MOST_TILE_DIGITS])
+            if min(rows, columns) >= _SMALLEST_TILE_SIDE:
                 return rows, columns
     return None
 
 
-def _first(rules: Rules, text: str) -> str:
-    return next((label for label, pattern in rules if pattern.search(text)), "")
+def _first_label(rules: list[_Rule], text: str) -> str:
+    return next((rule.label for rule in rules if rule.pattern.search(text)), "")
