@@ -16,6 +16,7 @@ for _name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 
 from fit import accuracy, cases, cluster, folds, host, ranges, training  # noqa: E402
 from fit.observations import Observation  # noqa: E402
+from fit.parameters import starting_point  # noqa: E402
 from fit.recordings import Recording  # noqa: E402
 from fit.sources import operators, recorded, timm  # noqa: E402
 from kerbitat.cost.model.fitted import SHIPPED  # noqa: E402
@@ -65,7 +66,7 @@ def refit(data: Path, folder: Path) -> None:
 
     models = dict(zip(every, _in_parallel("Fitted", [partial(fit, fold) for fold in every]), strict=True))
     unfitted = folds.Fold("unfitted", 0, gpus=".")
-    models[unfitted] = training.starting_point(observations)
+    models[unfitted] = starting_point(observations)
 
     def save(changes: training.Arrays) -> None:
         for fold, parameters in models.items():

@@ -10,7 +10,17 @@ from kerbitat.ops import Lowered, Part, Target
 from kerbitat.precision import FP32
 from kerbitat.record import Call, Settings
 
-GAP_US = 1.6  # between the kernels of a GPU-bound step
+GAP_US = 1.6  # measured: between the kernels of a GPU-bound step
+
+# Chosen: a middling GPU.
+_ROUGH_LAUNCH_US = 2
+_ROUGH_BYTES_PER_US = 7e5
+_ROUGH_FP32_FLOPS_PER_US = 1e7
+_ROUGH_OTHER_FLOPS_PER_US = 6e7
+
+_SMALL_OP_SHARE = 0.004  # chosen: of its step's time
+_SMALL_OPS_PER_SAMPLE = 5  # chosen
+_BALANCE_EXPONENT = 0.7  # chosen: 0 gives every row the same say, and 1 every GPU
 
 
 class Anchor(NamedTuple):
@@ -22,8 +32,10 @@ class Anchor(NamedTuple):
 
 
 class Run(NamedTuple):
+    """One op of an observation."""
+
     parts: tuple[Part, ...]
-    times: float = 1.0
+    times: float = 1.0  # how often it runs
     anchor: Anchor | None = None
 
 
@@ -40,33 +52,54 @@ class Observation:
     launches: float = 0.0  # where they were counted
 
 
+class KeptOp(NamedTuple):
+    position: int
+    scale: float  # on its count, so that it stands for the ops that were dropped beside it
+
+
 def runs_of(calls: Iterable[tuple[Call, float]], gpu: Gpu, settings: Settings) -> list[Run]:
-    """Calls as the dispatcher shows them, with how often each runs."""
+    """`calls` are as the dispatcher shows them, each with how often it runs."""
     target = Target(gpu, settings)
-    return [Run(parts, times) for call, times in calls if (parts := tuple(Lowered(call).parts(target)))]
+    runs = []
+    for call, times in calls:
+        parts = tuple(Lowered(call).parts(target))
+        if parts:
+            runs.append(Run(parts, times))
+    return runs
 
 
 def rough_us(parts: Iterable[Part]) -> float:
     """On a middling GPU. This only ranks ops."""
-    return sum(p.repeats * (2 + p.nbytes / 7e5 + p.flops / (1e7 if p.precision is FP32 else 6e7)) for p in parts)
+    return sum(_rough_part_us(part) for part in parts)
 
 
-def thinning(costs: list[float], least_share: float = 0.004) -> list[tuple[int, float]]:
-    """The positions of a step's large ops, and of every fifth small one, which then stands for five."""
-    order, total = sorted(range(len(costs)), key=lambda i: -costs[i]), sum(costs)
-    small = [i for i in order if costs[i] < least_share * total]
-    kept = [(i, 1.0) for i in order[: len(order) - len(small)]]
-    for first in range(0, len(small), 5):
-        five = small[first : first + 5]
-        kept.append((five[len(five) // 2], sum(costs[i] for i in five) / costs[five[len(five) // 2]]))
+def _rough_part_us(part: Part) -> float:
+    flops_per_us = _ROUGH_FP32_FLOPS_PER_US if part.precision is FP32 else _ROUGH_OTHER_FLOPS_PER_US
+    dram_us = part.nbytes / _ROUGH_BYTES_PER_US
+    math_us = part.flops / flops_per_us
+    return part.repeats * (_ROUGH_LAUNCH_US + dram_us + math_us)
+
+
+def subsample(costs: list[float], small_share: float = _SMALL_OP_SHARE) -> list[KeptOp]:
+    """A step's large ops, and a sample of its small ones. The total cost stays the same."""
+    least_large_cost = small_share * sum(costs)
+    by_falling_cost = sorted(range(len(costs)), key=lambda position: -costs[position])
+    large = [position for position in by_falling_cost if costs[position] >= least_large_cost]
+    small = by_falling_cost[len(large) :]
+
+    kept = [KeptOp(position, 1.0) for position in large]
+    for first in range(0, len(small), _SMALL_OPS_PER_SAMPLE):
+        group = small[first : first + _SMALL_OPS_PER_SAMPLE]
+        median = group[len(group) // 2]
+        group_cost = sum(costs[position] for position in group)
+        kept.append(KeptOp(median, group_cost / costs[median]))
     return kept
 
 
-def balanced(observations: list[Observation]) -> list[Observation]:
-    """So that a GPU with many rows in a dataset does not drown one with few."""
+def balance_gpus(observations: list[Observation]) -> None:
+    """Changes the weights, so that a GPU with many rows in a dataset does not drown one with few."""
     totals: dict[tuple[str, str], float] = defaultdict(float)
-    for o in observations:
-        totals[o.dataset, o.gpu.name] += o.weight
-    for o in observations:
-        o.weight /= totals[o.dataset, o.gpu.name] ** 0.7
-    return observations
+    for observation in observations:
+        totals[observation.dataset, observation.gpu.name] += observation.weight
+    for observation in observations:
+        observation.weight /= totals[observation.dataset, observation.gpu.name] ** _BALANCE_EXPONENT

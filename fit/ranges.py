@@ -1,29 +1,61 @@
 """The variance of each cause of error, from the errors on left-out cases."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
 
 from fit.cases import Answer, Case
 from kerbitat.cost.costs import Floats
-from kerbitat.cost.uncertainty import Causes
+from kerbitat.cost.uncertainty import Z_90, Causes
 
-_COVERED, _Z = 0.9, 1.645
-_REPEAT_SIGMA = 0.006  # between two timings of one step
+_COVERAGE = 0.9  # the share of true times that a range is to hold, which Z_90 is for
+_REPEAT_SIGMA = 0.006  # chosen: about the spread between two timings of one step
+
+# These are chosen.
+_BALANCE_EXPONENT = 0.8  # 0 gives every case the same say, and 1 every group of cases
+_SMALLEST_ERROR = 1e-4  # keeps an error's logarithm finite
+_PRIOR_SIGMA = 0.05
+_PRIOR_WEIGHT = 1e-3
 
 
-def variances(cases: list[Case], folds: list[list[Answer]]) -> Floats:
-    """Quantile regression, since errors have heavier tails than a normal's. Each list is one way of leaving out."""
-    rows = [(way, a, cases[a.case]) for way, answers in enumerate(folds) for a in answers if not a.host_bound]
-    groups = Counter((way, case.suite, case.source) for way, _, case in rows)
-    weights = np.array([groups[way, case.suite, case.source] ** -0.8 for way, _, case in rows])
-    errors = np.log(np.abs([np.log(a.step_ms / case.truth_ms) for _, a, case in rows]) + 1e-4)
-    causes = np.array([a.causes for _, a, _ in rows])
+class _Group(NamedTuple):
+    validation: int
+    suite: str
+    source: str
+
+
+def variances(cases: list[Case], validations: list[list[Answer]]) -> Floats:
+    """Quantile regression, since errors have heavier tails than a normal's.
+
+    Each of `validations` holds the answers from one way of leaving cases out.
+    """
+    groups = []
+    log_errors = []
+    causes_by_answer = []
+    for validation, answers in enumerate(validations):
+        for answer in answers:
+            if answer.host_bound:
+                continue
+            case = cases[answer.case]
+            groups.append(_Group(validation, case.suite, case.source))
+            log_errors.append(np.log(answer.step_ms / case.truth_ms))
+            causes_by_answer.append(answer.causes)
+
+    group_sizes = Counter(groups)
+    weights = np.array([group_sizes[group] ** -_BALANCE_EXPONENT for group in groups])
+    log_error_sizes = np.log(np.abs(log_errors) + _SMALLEST_ERROR)
+    causes = np.array(causes_by_answer)
 
     def loss(log_sigmas: Floats) -> float:
-        beyond = errors - np.log(_Z * np.sqrt(causes @ np.exp(2 * log_sigmas) + _REPEAT_SIGMA**2))
-        shrinking = 1e-3 * ((log_sigmas - np.log(0.05)) ** 2).sum()
-        return np.average(np.maximum(_COVERED * beyond, (_COVERED - 1) * beyond), weights=weights) + shrinking
+        variance = causes @ np.exp(2 * log_sigmas) + _REPEAT_SIGMA**2
+        half_width = Z_90 * np.sqrt(variance)
+        excess = log_error_sizes - np.log(half_width)
+        pinball_loss = np.maximum(_COVERAGE * excess, (_COVERAGE - 1) * excess)
+        penalty = _PRIOR_WEIGHT * ((log_sigmas - np.log(_PRIOR_SIGMA)) ** 2).sum()
+        return np.average(pinball_loss, weights=weights) + penalty
 
-    return np.exp(2 * minimize(loss, np.full(len(Causes._fields), np.log(0.05)), method="Powell").x)
+    start = np.full(len(Causes._fields), np.log(_PRIOR_SIGMA))
+    log_sigmas = minimize(loss, start, method="Powell").x
+    return np.exp(2 * log_sigmas)

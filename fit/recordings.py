@@ -2,6 +2,7 @@
 
 import lzma
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,8 @@ from msgspec import Struct, structs
 
 from kerbitat.files import write_atomically
 from kerbitat.record import Call, Kernel, Profile, Settings
+
+_NO_INDEX = -1
 
 
 class Sample(Struct, array_like=True):
@@ -25,26 +28,40 @@ class Recording(Struct):
 
 
 def condense(profile: Profile, name: str) -> Recording:
-    runs: dict[Call, dict[int, list[Kernel]]] = defaultdict(lambda: defaultdict(list))
+    kernels_by_op: dict[int, list[Kernel]] = defaultdict(list)
     for kernel in profile.kernels:
         if kernel.op >= 0:
-            runs[profile.calls[profile.ops[kernel.op].call]][kernel.op].append(kernel)
+            kernels_by_op[kernel.op].append(kernel)
+
+    runs_by_call: dict[Call, list[list[Kernel]]] = defaultdict(list)
+    for op, kernels in kernels_by_op.items():
+        call = profile.calls[profile.ops[op].call]
+        runs_by_call[call].append(kernels)
+
     samples = []
-    for call, by_op in runs.items():
-        kernels = sorted(by_op.values(), key=lambda run: sum(k.duration_us for k in run))[(len(by_op) - 1) // 2]
-        overlapping = len({kernel.stream for kernel in kernels}) > 1
-        kept = [
-            structs.replace(
-                kernel,
-                start_us=round(kernel.start_us - kernels[0].start_us, 1) if overlapping else 0.0,
-                duration_us=float(f"{kernel.duration_us:.3g}"),
-                launch=-1,
-                op=-1,
-            )
-            for kernel in kernels
-        ]
-        samples.append(Sample(call, len(by_op), kept))
+    for call, runs in runs_by_call.items():
+        by_duration = sorted(runs, key=summed_us)
+        median_run = by_duration[(len(runs) - 1) // 2]
+        samples.append(Sample(call, len(runs), _stripped(median_run)))
     return Recording(name, profile.gpu, profile.settings, samples)
+
+
+def summed_us(kernels: Iterable[Kernel]) -> float:
+    """Time in which kernels overlap counts once for each."""
+    return sum(kernel.duration_us for kernel in kernels)
+
+
+def _stripped(kernels: list[Kernel]) -> list[Kernel]:
+    """Without their links into the profile, and rounded so that they compress well."""
+    can_overlap = len({kernel.stream for kernel in kernels}) > 1
+    stripped = []
+    for kernel in kernels:
+        start_us = round(kernel.start_us - kernels[0].start_us, 1) if can_overlap else 0.0
+        duration_us = float(f"{kernel.duration_us:.3g}")
+        stripped.append(
+            structs.replace(kernel, start_us=start_us, duration_us=duration_us, launch=_NO_INDEX, op=_NO_INDEX)
+        )
+    return stripped
 
 
 def write_recordings(path: Path, recordings: list[Recording]) -> None:

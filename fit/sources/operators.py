@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from fit.families import family_of
-from fit.observations import Observation, Run, balanced, runs_of
+from fit.observations import Observation, Run, balance_gpus, runs_of
 from kerbitat.gpus import Gpu, find
 from kerbitat.ops import Target, parts_of
 from kerbitat.record import Call, Settings, Tensor, make_call
@@ -209,4 +209,6 @@ def observations(data: Path) -> list[Observation]:
     for o in found:
         if o.dataset == "neusight":  # each is one call: only a long one meets the power limit as a step does
             o.weight = o.time_us**0.25
-    return balanced(found + list(_deepbench(folder)))
+    found += _deepbench(folder)
+    balance_gpus(found)
+    return found

@@ -5,70 +5,118 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import permutations
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import kerbitat
 from fit.families import family_of
-from fit.observations import GAP_US, Anchor, Observation, Run, thinning
+from fit.observations import GAP_US, Anchor, Observation, Run, subsample
 from fit.recordings import Recording, Sample, condense, read_recordings
 from kerbitat.cost.kernel_groups import busy_us
 from kerbitat.cost.kernel_names import describe_kernel
 from kerbitat.gpus import Gpu, find
 from kerbitat.ops import Part, Target, parts_of
 
+JsonRow = dict[str, Any]
+
 _SWEEPS = Path(__file__).parent.parent / "measurements"
 _SUITES = ("hopper", "fp32-llm", "timm", "operators")
 
+# These are chosen.
+SHORTEST_KERNEL_US = 0.5
+IMPORTANCE_EXPONENT = 0.6  # 0 gives every op the same say, and 1 its share of the step's time
+_LEAST_RECORDING_WEIGHT = 0.1
+_OPS_PER_RECORDING_WEIGHT = 25  # A recording's weight rises with its distinct ops, by 1 for this many, up to 1.
+_LEAST_PAIR_WEIGHT = 0.002
+_WITHOUT_LAYOUT_DIVISOR = 3  # on the weight of an op's second observation, without its layout conversions
+_SMALL_OP_SHARE = 0.002
+# A step is used only if rules cover these shares of its ops' kernel time, and of all its kernel time.
+_LEAST_SHARE_OF_OPS = 0.85
+_LEAST_SHARE_OF_STEP = 0.7
 
-def read_cases(data: Path) -> list[dict]:
-    return [json.loads(line) for line in (data / "truth/cases.jsonl").read_text().splitlines()]
+
+class ModelledSample(NamedTuple):
+    """A sample that a rule can price, with its parts and its time on the GPU that recorded it."""
+
+    sample: Sample
+    anchor: Anchor
+
+    @property
+    def total_us(self) -> float:
+        return self.sample.runs * self.anchor.time_us
+
+
+def observations(data: Path, traces: dict[str, Recording]) -> list[Observation]:
+    found: list[Observation] = []
+    for recording in read_sweeps():
+        found += _single_ops(recording, "sweep")
+    for recording in traces.values():
+        found += _single_ops(recording, "traces")
+    for source, target in same_workload_pairs(traces.values()):
+        found += _op_pairs(source, target)
+
+    timing_of_trace = {timing["trace"]: timing for timing in _read_json_lines(data / "truth/times.jsonl")}
+    cases_by_trace = defaultdict(list)
+    for case in read_cases(data):
+        if case["suite"] in _SUITES:
+            cases_by_trace[case["trace"]].append(case)
+    for trace, cases in cases_by_trace.items():
+        found += _whole_steps(traces[trace], cases, timing_of_trace[trace])
+    return found
+
+
+def read_cases(data: Path) -> list[JsonRow]:
+    return _read_json_lines(data / "truth/cases.jsonl")
+
+
+def _read_json_lines(path: Path) -> list[JsonRow]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def read_traces(data: Path) -> dict[str, Recording]:
-    paths = sorted((data / "truth").glob("traces/*/*.json.gz"))
-    names = [path.name.removesuffix(".json.gz") for path in paths]
-    return {
-        path.relative_to(data / "truth").as_posix(): condense(kerbitat.load(path), name)
-        for path, name in zip(paths, names, strict=True)
-    }
+    """By their paths under `truth/`, which is how cases name them."""
+    truth = data / "truth"
+    traces = {}
+    for path in sorted(truth.glob("traces/*/*.json.gz")):
+        name = path.name.removesuffix(".json.gz")
+        traces[path.relative_to(truth).as_posix()] = condense(kerbitat.load(path), name)
+    return traces
 
 
 def read_sweeps() -> list[Recording]:
-    return [recording for path in sorted(_SWEEPS.glob("sweep_*.json.xz")) for recording in read_recordings(path)]
+    paths = sorted(_SWEEPS.glob("sweep_*.json.xz"))
+    return [recording for path in paths for recording in read_recordings(path)]
 
 
-def shaped(recording: Recording) -> list[tuple[Sample, Anchor]]:
-    """The samples that a rule can price."""
-    gpu, found = find(recording.gpu), []
+def has_host_transfer(sample: Sample) -> bool:
+    return any(kernel.kind in ("h2d", "d2h") for kernel in sample.kernels)
+
+
+def modelled_samples(recording: Recording) -> list[ModelledSample]:
+    gpu = find(recording.gpu)
+    target = Target(gpu, recording.settings, as_recorded=True)
+    found = []
     for sample in recording.samples:
-        parts = parts_of(sample.call, Target(gpu, recording.settings, as_recorded=True))
-        if parts and not any(kernel.kind in ("h2d", "d2h") for kernel in sample.kernels):
-            found.append((sample, Anchor(gpu, parts, max(0.5, busy_us(sample.kernels)))))
+        parts = parts_of(sample.call, target)
+        if parts and not has_host_transfer(sample):
+            time_us = max(SHORTEST_KERNEL_US, busy_us(sample.kernels))
+            found.append(ModelledSample(sample, Anchor(gpu, parts, time_us)))
     return found
 
 
 def parts_on(sample: Sample, recording: Recording, gpu: Gpu) -> tuple[Part, ...]:
-    same = gpu.compute_capability == find(recording.gpu).compute_capability
-    return parts_of(sample.call, Target(gpu, recording.settings, same)) or ()
+    same_architecture = gpu.compute_capability == find(recording.gpu).compute_capability
+    return parts_of(sample.call, Target(gpu, recording.settings, as_recorded=same_architecture)) or ()
 
 
-def importance(samples: list[tuple[Sample, Anchor]]) -> list[float]:
-    """Between an op's share of its step, which is what a prediction feels, and an equal share."""
-    raw = [(sample.runs * anchor.time_us) ** 0.6 for sample, anchor in samples]
-    total = sum(raw) / min(1.0, 0.1 + len(raw) / 25)
-    return [weight / total for weight in raw]
+def importance(samples: list[ModelledSample]) -> list[float]:
+    """Weights between an op's share of its step, which is what a prediction feels, and an equal share."""
+    weights = [sample.total_us**IMPORTANCE_EXPONENT for sample in samples]
+    recording_weight = min(1.0, _LEAST_RECORDING_WEIGHT + len(samples) / _OPS_PER_RECORDING_WEIGHT)
+    divisor = sum(weights) / recording_weight
+    return [weight / divisor for weight in weights]
 
 
-def _ops(recording: Recording, dataset: str) -> Iterator[Observation]:
-    samples, family = shaped(recording), family_of(recording.name)
-    for (sample, (gpu, parts, time_us)), weight in zip(samples, importance(samples), strict=True):
-        yield Observation(dataset, gpu, [Run(parts)], time_us, "", family, weight, launches=len(sample.kernels))
-        if main := [k for k in sample.kernels if not describe_kernel(k.name).layout_conversion]:
-            own = tuple(part for part in parts if part.network != "layout")
-            if own != parts:
-                yield Observation(dataset, gpu, [Run(own)], max(0.5, busy_us(main)), "", family, weight / 3)
-
-
-def twins(recordings: Iterable[Recording]) -> list[tuple[Recording, Recording]]:
+def same_workload_pairs(recordings: Iterable[Recording]) -> list[tuple[Recording, Recording]]:
     """One workload on two GPUs, each way round."""
     by_name = defaultdict(list)
     for recording in recordings:
@@ -76,43 +124,64 @@ def twins(recordings: Iterable[Recording]) -> list[tuple[Recording, Recording]]:
     return [pair for same in by_name.values() for pair in permutations(same, 2)]
 
 
-def _pairs(source: Recording, target: Recording) -> Iterator[Observation]:
-    """The same op on two GPUs of one architecture shows how much of it waits for DRAM."""
-    there, samples = {sample.call: anchor for sample, anchor in shaped(target)}, shaped(source)
+def _single_ops(recording: Recording, dataset: str) -> Iterator[Observation]:
+    samples = modelled_samples(recording)
+    family = family_of(recording.name)
     for (sample, anchor), weight in zip(samples, importance(samples), strict=True):
-        if (other := there.get(sample.call)) and weight > 0.002:
-            runs = [Run(other.parts, 1, anchor)]
-            yield Observation("op pairs", other.gpu, runs, other.time_us, "", family_of(source.name), weight)
+        runs = [Run(anchor.parts)]
+        launches = len(sample.kernels)
+        yield Observation(dataset, anchor.gpu, runs, anchor.time_us, family=family, weight=weight, launches=launches)
+
+        # Seeing the op without its layout conversions too tells the fit how the time divides.
+        main_kernels = [kernel for kernel in sample.kernels if not describe_kernel(kernel.name).layout_conversion]
+        main_parts = tuple(part for part in anchor.parts if part.network != "layout")
+        if main_kernels and main_parts != anchor.parts:
+            main_us = max(SHORTEST_KERNEL_US, busy_us(main_kernels))
+            main_weight = weight / _WITHOUT_LAYOUT_DIVISOR
+            yield Observation(dataset, anchor.gpu, [Run(main_parts)], main_us, family=family, weight=main_weight)
 
 
-def _steps(recording: Recording, cases: list[dict], timed: dict) -> Iterator[Observation]:
-    """Each step twice: rescaled from its recording, and from its shapes alone."""
-    samples, gaps_us = shaped(recording), GAP_US * timed["kernels"]
-    known_us, all_us = (
-        sum(sample.runs * k.duration_us for sample in some for k in sample.kernels)
-        for some in ([sample for sample, _ in samples], recording.samples)
-    )
-    if known_us < max(0.85 * all_us, 700 * timed["kernel_sum_ms"]):
+def _op_pairs(source: Recording, target: Recording) -> Iterator[Observation]:
+    """The same op on two GPUs of one architecture shows how much of it waits for DRAM."""
+    family = family_of(source.name)
+    on_target_by_call = {sample.call: anchor for sample, anchor in modelled_samples(target)}
+    samples = modelled_samples(source)
+    for (sample, on_source), weight in zip(samples, importance(samples), strict=True):
+        on_target = on_target_by_call.get(sample.call)
+        if on_target and weight > _LEAST_PAIR_WEIGHT:
+            runs = [Run(on_target.parts, 1, on_source)]
+            yield Observation("op pairs", on_target.gpu, runs, on_target.time_us, family=family, weight=weight)
+
+
+def _kernel_time_us(samples: Iterable[Sample]) -> float:
+    return sum(sample.runs * kernel.duration_us for sample in samples for kernel in sample.kernels)
+
+
+def _whole_steps(recording: Recording, cases: list[JsonRow], timing: JsonRow) -> Iterator[Observation]:
+    """Each case twice: rescaled from the recording, and from its shapes alone."""
+    samples = modelled_samples(recording)
+    modelled_us = _kernel_time_us(sample for sample, _ in samples)
+    in_ops_us = _kernel_time_us(recording.samples)
+    in_step_us = 1e3 * timing["kernel_sum_ms"]
+    if modelled_us < _LEAST_SHARE_OF_OPS * in_ops_us or modelled_us < _LEAST_SHARE_OF_STEP * in_step_us:
         return
-    costs, rest = [sample.runs * anchor.time_us for sample, anchor in samples], all_us / known_us
-    kept = [(*samples[i], samples[i][0].runs * scale * rest) for i, scale in thinning(costs, 0.002)]
+
+    scale_for_unmodelled = in_ops_us / modelled_us
+    kept = subsample([sample.total_us for sample in samples], _SMALL_OP_SHARE)
+    family = family_of(recording.name)
+    gaps_us = GAP_US * timing["kernels"]
     for case in cases:
-        gpu, family = find(case["gpu"]), family_of(recording.name)
-        runs = [Run(parts_on(sample, recording, gpu), times, anchor) for sample, anchor, times in kept]
-        bare = [run._replace(anchor=None) for run in runs]
-        for dataset, chosen in ((case["suite"], runs), (f"{case['suite']} from shapes", bare)):
-            yield Observation(dataset, gpu, chosen, 1e3 * case["truth"], case["trace"], family, 1.0, gaps_us)
+        gpu = find(case["gpu"])
+        anchored_runs = []
+        for position, scale in kept:
+            sample, anchor = samples[position]
+            times = sample.runs * scale * scale_for_unmodelled
+            anchored_runs.append(Run(parts_on(sample, recording, gpu), times, anchor))
 
-
-def observations(data: Path, traces: dict[str, Recording]) -> list[Observation]:
-    found = [o for recording in read_sweeps() for o in _ops(recording, "sweep")]
-    found += [o for recording in traces.values() for o in _ops(recording, "traces")]
-    found += [o for source, target in twins(traces.values()) for o in _pairs(source, target)]
-    times = {row["trace"]: row for row in map(json.loads, (data / "truth/times.jsonl").read_text().splitlines())}
-    cases = defaultdict(list)
-    for case in read_cases(data):
-        if case["suite"] in _SUITES:
-            cases[case["trace"]].append(case)
-    for trace, its in cases.items():
-        found += _steps(traces[trace], its, times[trace])
-    return found
+        runs_by_dataset = {
+            case["suite"]: anchored_runs,
+            f"{case['suite']} from shapes": [run._replace(anchor=None) for run in anchored_runs],
+        }
+        time_us = 1e3 * case["truth"]
+        for dataset, runs in runs_by_dataset.items():
+            yield Observation(dataset, gpu, runs, time_us, name=case["trace"], family=family, fixed_us=gaps_us)

@@ -8,7 +8,8 @@ import pytest
 pytest.importorskip("torch")
 
 from fit import folds, training
-from fit.observations import Anchor, Observation, runs_of, thinning
+from fit.observations import Anchor, Observation, runs_of, subsample
+from fit.parameters import starting_point
 from kerbitat.cost import price_calls
 from kerbitat.cost.model.fitted import model
 from kerbitat.gpus import find
@@ -17,7 +18,7 @@ from kerbitat.record import Settings, Tensor, make_call
 GPUS = [find(name) for name in ("A100", "RTX 4090", "T4")]
 
 
-def products(count):
+def matmuls(count):
     rng = random.Random(0)
     sizes = ([64 * rng.randint(4, 64) for _ in range(3)] for _ in range(count))
     return [make_call("aten::mm", Tensor((m, k), "float16"), Tensor((k, n), "float16")) for m, n, k in sizes]
@@ -32,14 +33,14 @@ def observed(calls, slowness=(1, 1, 1)):
 
 
 def test_fitting_and_predicting_give_the_same_times():
-    assert training.errors_of(observed(products(20)), model().parameters) == pytest.approx(0, abs=1e-4)
+    assert training.errors_of(observed(matmuls(20)), model().parameters) == pytest.approx(0, abs=1e-4)
 
 
 def test_a_planted_slowdown_is_learnt_and_the_fit_repeats(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_BATCHES", 2)
-    calls = products(100)
+    monkeypatch.setattr(training, "_BATCH_COUNT", 2)
+    calls = matmuls(100)
     seen, unseen = observed(calls[:80], (1, 1.5, 1)), observed(calls[80:], (1, 1.5, 1))
-    start = training.starting_point(seen)
+    start = starting_point(seen)
     for name in "ab":
         folds.save(tmp_path / name, fitted := training.train(seen, start, 80))
     assert np.abs(training.errors_of(unseen, start)).mean() > 0.12
@@ -48,14 +49,14 @@ def test_a_planted_slowdown_is_learnt_and_the_fit_repeats(tmp_path, monkeypatch)
 
 
 def test_a_left_out_gpu_is_hidden_as_a_source_too():
-    (run,) = runs_of([(products(1)[0], 1)], GPUS[0], Settings())
+    (run,) = runs_of([(matmuls(1)[0], 1)], GPUS[0], Settings())
     anchored = Observation("op pairs", GPUS[0], [run._replace(anchor=Anchor(GPUS[2], run.parts, 9.0))], 5.0)
     assert folds.Fold("", 1, gpus="T4").hides(anchored)
     assert not folds.Fold("", 1, gpus="4090").hides(anchored)
 
 
-def test_thinning_keeps_the_total():
+def test_a_subsample_of_ops_keeps_the_total():
     costs = [1.1**-i for i in range(200)]
-    kept = thinning(costs)
+    kept = subsample(costs)
     assert len(kept) < 80
     assert sum(costs[i] * scale for i, scale in kept) == pytest.approx(sum(costs))
