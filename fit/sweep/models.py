@@ -1,7 +1,13 @@
-"""Whole models at random sizes, precisions and layouts. Each builder returns the model's step."""
+"""Whole models at random sizes, precisions and layouts. Each builder returns the model's step.
+
+The sizes and shares are chosen. A value that is listed twice is twice as likely. A seed names a workload only as long
+as the draws keep their order.
+"""
 
 import random
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,71 +42,120 @@ LANGUAGE = (
     "mistral",
     "electra",
 )
-HALF = (torch.float16, torch.bfloat16)
+_ENCODERS = ("bert", "roberta", "electra")
+_WITH_GROUPED_QUERIES = ("llama", "qwen2", "gemma", "mistral")
+
+_CLASSES = 1000
+_VOCABULARY_SIZES = (30522, 32000, 50257, 50304)
+_FIRST_TOKEN = 5  # past the special tokens
+_TOKEN_LIMIT = 30000  # within every vocabulary
+_POSITIONS = 2100  # more than the longest sequence
+_LONGEST_EAGER_SEQUENCE = 1024
 
 
-def _step(
-    model: torch.nn.Module, loss: Callable[[], torch.Tensor], amp: torch.dtype | None, rng: random.Random
-) -> Step:
-    def forward() -> torch.Tensor:
-        with torch.autocast("cuda", dtype=amp, enabled=amp is not None):
-            return loss()
+class _Dtypes(NamedTuple):
+    weights: torch.dtype
+    autocast: torch.dtype | None
 
-    if not model.training:
-        return torch.no_grad()(forward)
-    optimizer = rng.choice([
-        lambda p: torch.optim.SGD(p, 1e-5, momentum=0.9, weight_decay=1e-4),
-        lambda p: torch.optim.AdamW(p, 1e-6),
-        lambda p: torch.optim.AdamW(p, 1e-6, fused=True),
-    ])(model.parameters())  # fmt: skip
 
-    def train() -> None:
-        forward().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return train
+_LANGUAGE_DTYPES = (
+    _Dtypes(torch.float32, autocast=None),
+    _Dtypes(torch.bfloat16, autocast=None),
+    _Dtypes(torch.float32, autocast=torch.float16),
+    _Dtypes(torch.float32, autocast=torch.bfloat16),
+)
+_OPTIMIZERS = (
+    partial(torch.optim.SGD, lr=1e-5, momentum=0.9, weight_decay=1e-4),
+    partial(torch.optim.AdamW, lr=1e-6),
+    partial(torch.optim.AdamW, lr=1e-6, fused=True),
+)
 
 
 def vision(name: str, rng: random.Random) -> Step:
     import timm  # not before the workers fork: importing it can start CUDA
 
-    train, amp = rng.random() < 0.5, rng.choice([torch.float16, torch.float16, torch.bfloat16, None])
+    train = rng.random() < 0.5
+    autocast = rng.choice([torch.float16, torch.float16, torch.bfloat16, None])
     layout = rng.choice([torch.contiguous_format, torch.channels_last])
-    batch = rng.choice([8, 24, 32, 48, 64, 96] if train else [1, 8, 64, 128, 256, 256, 512]) // (1 if amp else 2) or 1
+    batch = rng.choice([8, 24, 32, 48, 64, 96] if train else [1, 8, 64, 128, 256, 256, 512])
+    if autocast is None:  # fp32 takes twice the memory
+        batch = max(1, batch // 2)
     torch.backends.cuda.matmul.allow_tf32 = rng.random() < 0.5
+
     with torch.device("cuda"):
-        model = timm.create_model(name, num_classes=1000).to("cuda", memory_format=layout).train(train)
+        model = timm.create_model(name, num_classes=_CLASSES).to("cuda", memory_format=layout).train(train)
         images = torch.randn(batch, *model.default_cfg["input_size"]).contiguous(memory_format=layout)
-        labels = torch.randint(1000, (batch,))
-    return _step(model, lambda: F.cross_entropy(model(images), labels), amp, rng)
+        labels = torch.randint(_CLASSES, (batch,))
+    return _step(model, lambda: F.cross_entropy(model(images), labels), autocast, rng)
 
 
 def language(name: str, rng: random.Random) -> Step:
+    """A model of one layer."""
     import transformers
 
-    train, head = rng.random() < 0.65, rng.choice([64, 64, 128, 96, 80])
+    train = rng.random() < 0.65
+    head_width = rng.choice([64, 64, 128, 96, 80])
     heads = rng.choice([8, 12, 16, 16, 24] if train else [8, 12, 16, 32, 40])
     length = rng.choice([128, 256, 384, 512, 1024, 2048])
-    batch = max(1, rng.choice([1024, 2048, 4096, 8192]) // length)
-    sizes = {"hidden_size": head * heads, "num_attention_heads": heads, "num_hidden_layers": 1}
-    sizes |= {"vocab_size": rng.choice([30522, 32000, 50257, 50304]), "max_position_embeddings": 2100}
-    sizes |= {"intermediate_size": rng.choice([3, 4]) * head * heads}
-    if name in ("llama", "qwen2", "gemma", "mistral"):
-        sizes |= {"num_key_value_heads": heads // rng.choice([1, 2, 4]), "head_dim": head}
-    encoder = name in ("bert", "roberta", "electra")
-    kind = transformers.AutoModelForMaskedLM if encoder else transformers.AutoModelForCausalLM
-    dtype, amp = rng.choice([(torch.float32, None), (torch.bfloat16, None), *((torch.float32, half) for half in HALF)])
+    tokens = rng.choice([1024, 2048, 4096, 8192])
+    batch = max(1, tokens // length)
+    sizes = _language_sizes(name, heads, head_width, rng)
+    dtypes = rng.choice(_LANGUAGE_DTYPES)
     torch.backends.cuda.matmul.allow_tf32 = rng.random() < 0.3
-    attention = rng.choice(["sdpa", "sdpa", "eager"]) if length <= 1024 else "sdpa"
+    attention = rng.choice(["sdpa", "sdpa", "eager"]) if length <= _LONGEST_EAGER_SEQUENCE else "sdpa"
+
+    is_encoder = name in _ENCODERS
+    model_class = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
     with torch.device("cuda"):
         config = transformers.AutoConfig.for_model(name, **sizes)
-        model = kind.from_config(config, attn_implementation=attention).to(dtype).train(train)
-        ids = torch.randint(5, 30000, (batch, length))
+        model = model_class.from_config(config, attn_implementation=attention).to(dtypes.weights).train(train)
+        ids = torch.randint(_FIRST_TOKEN, _TOKEN_LIMIT, (batch, length))
 
-    def decode() -> torch.Tensor:
+    def loss() -> torch.Tensor:
+        return model(ids, labels=ids).loss
+
+    def prefill_and_decode() -> torch.Tensor:
         cache = model(ids[:, :-1], use_cache=True).past_key_values
         return model(ids[:, -1:], past_key_values=cache).logits
 
-    return _step(model, (lambda: model(ids, labels=ids).loss) if train or encoder else decode, amp, rng)
+    return _step(model, loss if train or is_encoder else prefill_and_decode, dtypes.autocast, rng)
+
+
+def _language_sizes(name: str, heads: int, head_width: int, rng: random.Random) -> dict[str, int]:
+    hidden = heads * head_width
+    sizes = {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_hidden_layers": 1,
+        "vocab_size": rng.choice(_VOCABULARY_SIZES),
+        "max_position_embeddings": _POSITIONS,
+        "intermediate_size": rng.choice([3, 4]) * hidden,
+    }
+    if name in _WITH_GROUPED_QUERIES:
+        sizes["num_key_value_heads"] = heads // rng.choice([1, 2, 4])
+        sizes["head_dim"] = head_width
+    return sizes
+
+
+def _step(
+    model: torch.nn.Module, run: Callable[[], torch.Tensor], autocast: torch.dtype | None, rng: random.Random
+) -> Step:
+    """In training, `run` returns the loss."""
+
+    def forward() -> torch.Tensor:
+        with torch.autocast("cuda", dtype=autocast, enabled=autocast is not None):
+            return run()
+
+    if not model.training:
+        return torch.no_grad()(forward)
+
+    optimizer_class = rng.choice(_OPTIMIZERS)
+    optimizer = optimizer_class(model.parameters())
+
+    def train() -> None:
+        forward().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return train

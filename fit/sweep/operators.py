@@ -1,22 +1,93 @@
-"""Single operators at random shapes, for the sizes and kinds that whole models seldom reach."""
+"""Single operators at random shapes, for the sizes and kinds that whole models seldom reach.
+
+The sizes and shares are chosen. A value that is listed twice is twice as likely. A seed names a workload only as long
+as the draws, and the lists that they draw from, keep their order.
+"""
 
 import contextlib
 import math
 import random
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+class _Elements(NamedTuple):
+    """A draw is repeated until its tensors are large enough to time, and small enough for every worker to fit."""
+
+    above: float
+    below: float
+
+    def admits(self, count: float) -> bool:
+        return self.above < count < self.below
+
+
+class _MatmulShape(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+class _ConvolutionShape(NamedTuple):
+    batch: int
+    channels_in: int
+    channels_out: int
+    side: int
+    kernel: int
+    stride: int
+    groups: int
+    transposed: bool
+
+
+class _AttentionShape(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    width: int
+
+
+_MATMUL_ELEMENTS = _Elements(1e5, 1.5e8)
+_CONVOLUTION_ELEMENTS = _Elements(1e6, 1.2e8)
+_ATTENTION_ELEMENTS = _Elements(1e5, 6e7)
+_ROWS_ELEMENTS = _Elements(1e5, 1.2e8)
+_FEATURE_MAP_ELEMENTS = _Elements(2e5, 1e8)
+
+# These keep a draw short.
+_MOST_FP32_MULTIPLY_ADDS = 6e10
+_MOST_HALF_MULTIPLY_ADDS = 8e11
+_MOST_CONVOLUTION_MULTIPLY_ADDS = 5e10
+_MOST_ATTENTION_SCORES = 6e8
+_MOST_PICKED_ROWS = 16384
+_MOST_SORTED_ELEMENTS = 2**22
+# By the number of spatial axes:
+_LONGEST_CONVOLUTION_SIDE = {1: 65536, 2: 512, 3: 96}
+_LONGEST_FEATURE_MAP_SIDE = {1: 4096, 2: 256, 3: 64}
+_LINEAR_INTERPOLATION = {1: "linear", 2: "bilinear", 3: "trilinear"}
+
+# What PyTorch's kernels ask of sizes.
+_FP8_ALIGNMENT = 16
+_MASK_ALIGNMENT = 8
+
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_DTYPES = (torch.float32, *_HALF_DTYPES)
+_MOSTLY_FP32 = (torch.float32, *_DTYPES)
 
 
 def _size(rng: random.Random, low: int, high: int) -> int:
     """Log-uniform, and usually as round as people make their sizes."""
     size = math.exp(rng.uniform(math.log(low), math.log(high)))
-    unit = min(rng.choice([1, 8, 64, 64, 128, 256, 1024]), 2 ** int(math.log2(size)))
+    power_of_two_below = 2 ** int(math.log2(size))
+    unit = min(rng.choice([1, 8, 64, 64, 128, 256, 1024]), power_of_two_below)
     return round(size / unit) * unit
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return math.ceil(size / unit) * unit
 
 
 def _random(*shape: int, dtype: torch.dtype, grad: bool = False) -> torch.Tensor:
@@ -27,141 +98,289 @@ def _backward(result: torch.Tensor) -> None:
     result.backward(torch.randn_like(result))
 
 
-def matmul(rng: random.Random) -> None:
-    dtype = rng.choice([*DTYPES, torch.bfloat16, torch.float32])
+def _matmul_shape(rng: random.Random, dtype: torch.dtype) -> _MatmulShape:
     batch = rng.choice([1, 1, 1, _size(rng, 2, 4096)])
+    longest = 65536 if batch == 1 else 4096
+    most_multiply_adds = _MOST_FP32_MULTIPLY_ADDS if dtype == torch.float32 else _MOST_HALF_MULTIPLY_ADDS
     while True:
-        m, n, k = (_size(rng, low, 65536 if batch == 1 else 4096) for low in (1, 16, 16))
-        if 1e5 < batch * (m * n + m * k + n * k) < 1.5e8 and batch * m * n * k < (
-            6e10 if dtype.itemsize == 4 else 8e11
-        ):
-            break
+        m = _size(rng, 1, longest)
+        n = _size(rng, 16, longest)
+        k = _size(rng, 16, longest)
+        elements = batch * (m * n + m * k + n * k)
+        if _MATMUL_ELEMENTS.admits(elements) and batch * m * n * k < most_multiply_adds:
+            return _MatmulShape(batch, m, n, k)
+
+
+def matmul(rng: random.Random) -> None:
+    dtype = rng.choice([*_DTYPES, torch.bfloat16, torch.float32])
+    batch, m, n, k = _matmul_shape(rng, dtype)
     if batch > 1:
-        b = _random(batch, n, k, dtype=dtype, grad=True).mT if rng.random() < 0.5 else _random(batch, k, n, dtype=dtype)
-        _backward(_random(batch, m, k, dtype=dtype, grad=True) @ b)
+        if rng.random() < 0.5:
+            right = _random(batch, n, k, dtype=dtype, grad=True).mT
+        else:
+            right = _random(batch, k, n, dtype=dtype)
+        left = _random(batch, m, k, dtype=dtype, grad=True)
+        _backward(left @ right)
         return
-    a, b = _random(m, k, dtype=dtype, grad=True), _random(n, k, dtype=dtype, grad=True)
-    _backward(F.linear(a, b, _random(n, dtype=dtype) if rng.random() < 0.5 else None))
-    if dtype == torch.bfloat16 and n % 16 == k % 16 == 0:
-        one, narrow = torch.ones((), device="cuda"), torch.float8_e4m3fn
-        torch._scaled_mm(a.detach().to(narrow), b.detach().to(narrow).T, one, one, out_dtype=dtype)
+
+    x = _random(m, k, dtype=dtype, grad=True)
+    weight = _random(n, k, dtype=dtype, grad=True)
+    bias = _random(n, dtype=dtype) if rng.random() < 0.5 else None
+    _backward(F.linear(x, weight, bias))
+
+    if dtype == torch.bfloat16 and n % _FP8_ALIGNMENT == 0 and k % _FP8_ALIGNMENT == 0:
+        scale = torch.ones((), device="cuda")
+        fp8_x = x.detach().to(torch.float8_e4m3fn)
+        fp8_weight = weight.detach().to(torch.float8_e4m3fn)
+        torch._scaled_mm(fp8_x, fp8_weight.T, scale, scale, out_dtype=dtype)
+
+
+def _convolution_shape(rng: random.Random, rank: int) -> _ConvolutionShape:
+    while True:
+        batch = _size(rng, 1, 256)
+        channels_in = _size(rng, 3, 1280)
+        channels_out = _size(rng, 8, 1280)
+        side = _size(rng, 8, _LONGEST_CONVOLUTION_SIDE[rank])
+        kernel = rng.choice([1, 3, 3, 3, 4, 5, 7])
+        stride = rng.choice([1, 1, 2])
+        groups = rng.choice([1, 1, 1, 1, 4, channels_in])
+        transposed = rng.random() < 0.25
+        if groups == channels_in:  # depthwise
+            channels_out = channels_in
+        else:
+            channels_in = _rounded_up(channels_in, groups)
+            channels_out = _rounded_up(channels_out, groups)
+
+        positions_in = batch * side**rank
+        positions_out = positions_in * stride ** (rank if transposed else -rank)
+        elements = positions_in * channels_in + positions_out * channels_out
+        multiply_adds = min(positions_in, positions_out) * channels_in * channels_out / groups * kernel**rank
+        if _CONVOLUTION_ELEMENTS.admits(elements) and multiply_adds < _MOST_CONVOLUTION_MULTIPLY_ADDS:
+            return _ConvolutionShape(batch, channels_in, channels_out, side, kernel, stride, groups, transposed)
 
 
 def convolution(rng: random.Random) -> None:
-    dtype, rank = rng.choice([torch.float32, *DTYPES]), rng.choice([1, 2, 2, 2, 3])
-    while True:
-        batch, cin, cout = _size(rng, 1, 256), _size(rng, 3, 1280), _size(rng, 8, 1280)
-        side, kernel = _size(rng, 8, (65536, 512, 96)[rank - 1]), rng.choice([1, 3, 3, 3, 4, 5, 7])
-        stride, groups, transposed = rng.choice([1, 1, 2]), rng.choice([1, 1, 1, 1, 4, cin]), rng.random() < 0.25
-        cin, cout = (cin, cin) if groups == cin else (-(-cin // groups) * groups, -(-cout // groups) * groups)
-        positions = batch * side**rank
-        outputs = positions * stride ** (rank if transposed else -rank)
-        products = min(positions, outputs) * cin * cout / groups * kernel**rank
-        if 1e6 < positions * cin + outputs * cout < 1.2e8 and products < 5e10:
-            break
-    x = _random(batch, cin, *[side] * rank, dtype=dtype)
+    dtype = rng.choice(_MOSTLY_FP32)
+    rank = rng.choice([1, 2, 2, 2, 3])
+    shape = _convolution_shape(rng, rank)
+
+    x = _random(shape.batch, shape.channels_in, *[shape.side] * rank, dtype=dtype)
     if rank == 2 and rng.random() < 0.35:
         x = x.contiguous(memory_format=torch.channels_last)
-    channels = (cin, cout // groups) if transposed else (cout, cin // groups)
-    weight = _random(*channels, *[kernel] * rank, dtype=dtype, grad=True)
-    run = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
-    result = run(x.requires_grad_(), weight, _random(cout, dtype=dtype), stride, kernel // 2, groups=groups)
+    x.requires_grad_()
+
+    if shape.transposed:
+        convolve = getattr(F, f"conv_transpose{rank}d")
+        weight_channels = (shape.channels_in, shape.channels_out // shape.groups)
+    else:
+        convolve = getattr(F, f"conv{rank}d")
+        weight_channels = (shape.channels_out, shape.channels_in // shape.groups)
+    weight = _random(*weight_channels, *[shape.kernel] * rank, dtype=dtype, grad=True)
+    bias = _random(shape.channels_out, dtype=dtype)
+
+    result = convolve(x, weight, bias, stride=shape.stride, padding=shape.kernel // 2, groups=shape.groups)
     if rng.random() < 0.5:
         _backward(result)
 
 
+def _attention_shape(rng: random.Random) -> _AttentionShape:
+    while True:
+        batch = _size(rng, 1, 1024)
+        heads = rng.choice([4, 8, 12, 16, 32])
+        keys = _size(rng, 32, 16384)
+        width = rng.choice([32, 64, 64, 80, 128, 128])
+        queries = rng.choice([keys] * 5 + [1, _size(rng, 16, 4096)])  # self-attention, decoding or cross-attention
+        elements = batch * heads * max(keys, queries) * width
+        if _ATTENTION_ELEMENTS.admits(elements) and batch * heads * keys * queries < _MOST_ATTENTION_SCORES:
+            return _AttentionShape(batch, heads, queries, keys, width)
+
+
 def attention(rng: random.Random) -> None:
     backend = rng.choice([SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
-    dtype = rng.choice(DTYPES if backend == SDPBackend.EFFICIENT_ATTENTION else DTYPES[1:])
-    while True:
-        batch, heads, keys = _size(rng, 1, 1024), rng.choice([4, 8, 12, 16, 32]), _size(rng, 32, 16384)
-        width, queries = rng.choice([32, 64, 64, 80, 128, 128]), rng.choice([keys] * 5 + [1, _size(rng, 16, 4096)])
-        if 1e5 < batch * heads * max(keys, queries) * width < 6e7 and batch * heads * keys * queries < 6e8:
-            break
-    q, k, v = (_random(batch, n, heads, width, dtype=dtype, grad=True).transpose(1, 2) for n in (queries, keys, keys))
-    masked = backend != SDPBackend.FLASH_ATTENTION and keys % 8 == 0 and rng.random() < 0.3
-    mask = _random(batch, 1, queries, keys, dtype=dtype) if masked else None
-    causal = not masked and queries == keys and rng.random() < 0.6
+    dtype = rng.choice(_DTYPES if backend == SDPBackend.EFFICIENT_ATTENTION else _HALF_DTYPES)
+    shape = _attention_shape(rng)
+
+    def projected(tokens: int) -> torch.Tensor:
+        """With the strides that a model's projection gives it."""
+        return _random(shape.batch, tokens, shape.heads, shape.width, dtype=dtype, grad=True).transpose(1, 2)
+
+    query = projected(shape.queries)
+    key = projected(shape.keys)
+    value = projected(shape.keys)
+
+    takes_mask = backend != SDPBackend.FLASH_ATTENTION and shape.keys % _MASK_ALIGNMENT == 0
+    masked = takes_mask and rng.random() < 0.3
+    mask = _random(shape.batch, 1, shape.queries, shape.keys, dtype=dtype) if masked else None
+    causal = not masked and shape.queries == shape.keys and rng.random() < 0.6
+    dropout = rng.choice([0, 0, 0.1])
     with sdpa_kernel(backend):
-        result = F.scaled_dot_product_attention(q, k, v, mask, rng.choice([0, 0, 0.1]), causal)
-    if queries > 1:
+        result = F.scaled_dot_product_attention(query, key, value, mask, dropout, causal)
+    if shape.queries > 1:
         _backward(result)
 
 
 def recurrent(rng: random.Random) -> None:
-    kind, dtype = rng.choice([torch.nn.LSTM, torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN]), rng.choice(DTYPES[:2])
-    width, hidden, layers = _size(rng, 32, 2048), _size(rng, 64, 2048), rng.choice([1, 1, 2, 4])
-    model = kind(width, hidden, layers, bidirectional=rng.random() < 0.3, device="cuda", dtype=dtype)
-    _backward(model(_random(_size(rng, 8, 48), _size(rng, 1, 512), width, dtype=dtype, grad=True))[0])
+    module_class = rng.choice([torch.nn.LSTM, torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+    dtype = rng.choice([torch.float32, torch.float16])
+    width = _size(rng, 32, 2048)
+    hidden = _size(rng, 64, 2048)
+    layers = rng.choice([1, 1, 2, 4])
+    bidirectional = rng.random() < 0.3
+    time_steps = _size(rng, 8, 48)
+    batch = _size(rng, 1, 512)
+
+    model = module_class(width, hidden, layers, bidirectional=bidirectional, device="cuda", dtype=dtype)
+    x = _random(time_steps, batch, width, dtype=dtype, grad=True)
+    output = model(x)[0]
+    _backward(output)
 
 
-def _volume(rng: random.Random, rank: int) -> torch.Tensor:
+def _matrix(rng: random.Random) -> torch.Tensor:
     while True:
-        shape = [_size(rng, 1, 256), _size(rng, 4, 1024), *[_size(rng, 4, (4096, 256, 64)[rank - 1])] * rank]
-        if 2e5 < math.prod(shape) < 1e8:
-            x = _random(*shape, dtype=rng.choice([torch.float32, *DTYPES]))
-            return x.contiguous(memory_format=torch.channels_last) if rank == 2 and rng.random() < 0.4 else x
+        row_count = _size(rng, 8, 500000)
+        row_length = _size(rng, 16, 300000)
+        if _ROWS_ELEMENTS.admits(row_count * row_length):
+            return _random(row_count, row_length, dtype=rng.choice(_MOSTLY_FP32), grad=True)
 
 
 def rows(rng: random.Random) -> None:
-    while not 1e5 < (count := _size(rng, 8, 500000)) * (length := _size(rng, 16, 300000)) < 1.2e8:
-        pass
-    x, axis = _random(count, length, dtype=rng.choice([torch.float32, *DTYPES]), grad=True), rng.choice([0, 1, 1, 1])
-    weight, picks = _random(length, dtype=x.dtype, grad=True), torch.randint(count, (min(count, 16384),), device="cuda")
-    labels = torch.randint(length, (count,), device="cuda")
+    """Reductions, norms and indexing on a matrix."""
+    x = _matrix(rng)
+    row_count, row_length = x.shape
+    axis = rng.choice([0, 1, 1, 1])
+    weight = _random(row_length, dtype=x.dtype, grad=True)
+    picked_rows = torch.randint(row_count, (min(row_count, _MOST_PICKED_ROWS),), device="cuda")
+    labels = torch.randint(row_length, (row_count,), device="cuda")
+    sorted_row_count = _MOST_SORTED_ELEMENTS // row_length + 1
+
     choices: list[Callable[[], torch.Tensor]] = [
-        lambda: x.softmax(axis), lambda: x.log_softmax(axis), lambda: F.layer_norm(x, (length,), weight, weight),
-        lambda: F.rms_norm(x, (length,), weight), lambda: x.sum(axis), lambda: x.mean(axis), lambda: x.amax(axis),
-        lambda: x.max(axis).values, lambda: x.var(axis), lambda: x.norm(dim=axis), lambda: x.cumsum(1), x.sum,
-        lambda: F.cross_entropy(x, labels), lambda: F.embedding(picks, x), lambda: x[picks],
-        lambda: x.index_select(0, picks), lambda: x.gather(1, labels[:, None]), lambda: x.topk(4).values,
-        lambda: x[: 2**22 // length + 1].sort().values, lambda: torch.cat([x, x], axis), lambda: x.T.contiguous(),
-        lambda: x.roll(3, axis), x.tril, lambda: x.flip(axis), lambda: x.softmax(1),
-    ]  # fmt: skip
-    for choice in rng.sample(choices, 5):
+        lambda: x.softmax(axis),
+        lambda: x.log_softmax(axis),
+        lambda: F.layer_norm(x, (row_length,), weight, bias=weight),
+        lambda: F.rms_norm(x, (row_length,), weight),
+        lambda: x.sum(axis),
+        lambda: x.mean(axis),
+        lambda: x.amax(axis),
+        lambda: x.max(axis).values,
+        lambda: x.var(axis),
+        lambda: x.norm(dim=axis),
+        lambda: x.cumsum(1),
+        x.sum,
+        lambda: F.cross_entropy(x, labels),
+        lambda: F.embedding(picked_rows, x),
+        lambda: x[picked_rows],
+        lambda: x.index_select(0, picked_rows),
+        lambda: x.gather(1, labels[:, None]),
+        lambda: x.topk(4).values,
+        lambda: x[:sorted_row_count].sort().values,
+        lambda: torch.cat([x, x], axis),
+        lambda: x.T.contiguous(),
+        lambda: x.roll(3, axis),
+        x.tril,
+        lambda: x.flip(axis),
+        lambda: x.softmax(1),
+    ]
+    for choice in rng.sample(choices, k=5):
         _backward(choice())
     x.argmax(axis)
 
 
+def _feature_map(rng: random.Random, rank: int) -> torch.Tensor:
+    """[batch, channels], and then `rank` equal sides."""
+    while True:
+        batch = _size(rng, 1, 256)
+        channels = _size(rng, 4, 1024)
+        side = _size(rng, 4, _LONGEST_FEATURE_MAP_SIDE[rank])
+        if _FEATURE_MAP_ELEMENTS.admits(batch * channels * side**rank):
+            break
+    x = _random(batch, channels, *[side] * rank, dtype=rng.choice(_MOSTLY_FP32))
+    if rank == 2 and rng.random() < 0.4:
+        x = x.contiguous(memory_format=torch.channels_last)
+    return x.requires_grad_()
+
+
 def spatial(rng: random.Random) -> None:
+    """Pooling, norms, resampling and padding on a feature map."""
     rank = rng.choice([1, 2, 2, 2, 3])
-    x, (window, stride) = _volume(rng, rank).requires_grad_(), rng.choice([(2, 2), (3, 2), (3, 1), (4, 4)])
-    scale, mean = _random(x.shape[1], dtype=torch.float32, grad=True), _random(x.shape[1], dtype=torch.float32)
-    order, smooth = rng.sample(range(x.dim()), x.dim()), ("linear", "bilinear", "trilinear")[rank - 1]
-    train, groups, small = rng.random() < 0.7, math.gcd(x.shape[1], rng.choice([1, 8, 32])), x[: len(x) // 8 + 1]
+    x = _feature_map(rng, rank)
+    channels = x.shape[1]
+    window, stride = rng.choice([(2, 2), (3, 2), (3, 1), (4, 4)])
+    scale = _random(channels, dtype=torch.float32, grad=True)
+    mean = _random(channels, dtype=torch.float32)
+    axis_order = rng.sample(range(x.dim()), x.dim())
+    train = rng.random() < 0.7
+    groups = math.gcd(channels, rng.choice([1, 8, 32]))
+    an_eighth = x[: len(x) // 8 + 1]  # upsampling makes it up to eight times as large
+    spatial_axes = tuple(range(2, x.dim()))
+
     choices: list[Callable[[], torch.Tensor]] = [
-        lambda: getattr(F, f"max_pool{rank}d")(x, window, stride), lambda: x.permute(order).contiguous(),
-        lambda: getattr(F, f"avg_pool{rank}d")(x, window, stride), lambda: x.mean(tuple(range(2, x.dim()))),
-        lambda: getattr(F, f"adaptive_avg_pool{rank}d")(x, 3), lambda: x.softmax(1), lambda: x.sum(1),
-        lambda: F.batch_norm(x, mean, mean.abs(), scale, scale, train), lambda: F.instance_norm(x),
-        lambda: F.group_norm(x, groups, scale.to(x.dtype), scale.to(x.dtype)), lambda: x.min(1).values,
-        lambda: F.interpolate(small, scale_factor=2), lambda: F.interpolate(small, scale_factor=2, mode=smooth),
-        lambda: F.pad(x, (1, 1) * rank), lambda: F.pad(x, (1, 1) * rank, "reflect"), lambda: torch.cat([x, x], 1),
-    ]  # fmt: skip
-    for choice in rng.sample(choices, 4):
+        lambda: getattr(F, f"max_pool{rank}d")(x, window, stride),
+        lambda: x.permute(axis_order).contiguous(),
+        lambda: getattr(F, f"avg_pool{rank}d")(x, window, stride),
+        lambda: x.mean(spatial_axes),
+        lambda: getattr(F, f"adaptive_avg_pool{rank}d")(x, 3),
+        lambda: x.softmax(1),
+        lambda: x.sum(1),
+        lambda: F.batch_norm(x, mean, running_var=mean.abs(), weight=scale, bias=scale, training=train),
+        lambda: F.instance_norm(x),
+        lambda: F.group_norm(x, groups, weight=scale.to(x.dtype), bias=scale.to(x.dtype)),
+        lambda: x.min(1).values,
+        lambda: F.interpolate(an_eighth, scale_factor=2),
+        lambda: F.interpolate(an_eighth, scale_factor=2, mode=_LINEAR_INTERPOLATION[rank]),
+        lambda: F.pad(x, (1, 1) * rank),
+        lambda: F.pad(x, (1, 1) * rank, "reflect"),
+        lambda: torch.cat([x, x], 1),
+    ]
+    for choice in rng.sample(choices, k=4):
         _backward(choice())
 
 
 def pointwise(rng: random.Random) -> None:
-    x = _volume(rng, rng.choice([1, 2])).requires_grad_()
-    y = _random(*(rng.choice([1, size]) for size in x.shape), dtype=rng.choice([x.dtype, x.dtype, torch.float32]))
+    feature_map = _feature_map(rng, rank=rng.choice([1, 2]))
+    other_dtype = rng.choice([feature_map.dtype, feature_map.dtype, torch.float32])
+    broadcast_shape = [rng.choice([1, size]) for size in feature_map.shape]
+    other = _random(*broadcast_shape, dtype=other_dtype)
+
     functions: list[Callable[[torch.Tensor], torch.Tensor]] = [
         F.relu, F.gelu, F.silu, F.mish, F.elu, F.softplus, F.hardswish, F.hardsigmoid, F.hardtanh, F.leaky_relu,
         F.dropout, torch.tanh, torch.sigmoid, torch.exp, torch.log, torch.sqrt, torch.rsqrt, torch.abs, torch.sin,
-        torch.erf, lambda t: t**3, lambda t: t**1.7, lambda t: t * y, lambda t: t + y, lambda t: t / y, lambda t: t - t,
-        lambda t: t.masked_fill(y > 0, 0), lambda t: torch.where(t > 0, t, y), lambda t: t.double(), lambda t: t * 2,
-        lambda t: t[..., ::2] * t[..., ::2], lambda t: F.mse_loss(t, t.detach()),
+        torch.erf,
+        lambda x: x**3,
+        lambda x: x**1.7,
+        lambda x: x * other,
+        lambda x: x + other,
+        lambda x: x / other,
+        lambda x: x - x,
+        lambda x: x.masked_fill(other > 0, 0),
+        lambda x: torch.where(x > 0, x, other),
+        lambda x: x.double(),
+        lambda x: x * 2,
+        lambda x: x[..., ::2] * x[..., ::2],
+        lambda x: F.mse_loss(x, x.detach()),
     ]  # fmt: skip
-    for function in rng.sample(functions, 6):
-        _backward(function(x))
+    for function in rng.sample(functions, k=6):
+        _backward(function(feature_map))
 
 
-BUNDLES = {matmul: 50, convolution: 22, attention: 10, recurrent: 6, rows: 14, spatial: 14, pointwise: 10}
+class Bundle(NamedTuple):
+    operator: Callable[[random.Random], None]
+    draws: int
+
+
+BUNDLES = {
+    "matmul": Bundle(matmul, draws=50),
+    "convolution": Bundle(convolution, draws=22),
+    "attention": Bundle(attention, draws=10),
+    "recurrent": Bundle(recurrent, draws=6),
+    "rows": Bundle(rows, draws=14),
+    "spatial": Bundle(spatial, draws=14),
+    "pointwise": Bundle(pointwise, draws=10),
+}
 
 
 def bundle(name: str, rng: random.Random) -> Callable[[], None]:
     """A step of several draws of one operator, the same ones every time it runs."""
-    operator, draws = next((f, count) for f, count in BUNDLES.items() if f.__name__ == name)
+    operator, draws = BUNDLES[name]
     seeds = [rng.random() for _ in range(draws)]
     torch.backends.cuda.matmul.allow_tf32 = rng.random() < 0.4
 

@@ -1,0 +1,37 @@
+"""Which workloads a sweep runs, and in what order. For one seed, every GPU runs the same ones."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fit.sweep import models, operators
+
+_BUILDERS = {"vision": models.vision, "language": models.language, "operators": operators.bundle}
+
+# These are chosen. What is listed twice comes twice as often.
+_KINDS_IN_TURN = ("vision", "operators", "language", "vision", "operators", "vision")
+_BUNDLES_IN_TURN = (*operators.BUNDLES, "convolution", "matmul")
+_WORKLOADS_PER_SEED = 1000  # A longer sweep reuses the next one's seeds.
+
+
+class Workload(NamedTuple):
+    kind: str
+    name: str
+    seed: int
+
+    def build(self) -> models.Step:
+        return _BUILDERS[self.kind](self.name, random.Random(self.seed))
+
+
+def rounds(size: int, seed: int) -> Iterator[list[Workload]]:
+    """Workloads of one kind take about as long to warm up, so a round holds one kind."""
+    shuffled_vision = random.Random(seed).sample(models.VISION, len(models.VISION))
+    names_of_kind = {
+        "vision": itertools.cycle(shuffled_vision),
+        "language": itertools.cycle(models.LANGUAGE),
+        "operators": itertools.cycle(_BUNDLES_IN_TURN),
+    }
+    seeds = itertools.count(_WORKLOADS_PER_SEED * seed)
+    for kind in itertools.cycle(_KINDS_IN_TURN):
+        yield [Workload(kind, next(names_of_kind[kind]), next(seeds)) for _ in range(size)]
