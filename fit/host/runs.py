@@ -1,6 +1,5 @@
 """Steps that were timed with no profiler attached, and then traced."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fit.families import family_of
+from fit.sources.recorded import read_traced_timings
 from kerbitat import load
 from kerbitat.cost.costs import Floats
 from kerbitat.cost.uncertainty import Z_90
@@ -31,8 +31,7 @@ class Run(NamedTuple):
 
 def read_runs(data: Path) -> list[Run]:
     runs = []
-    for line in (data / "truth" / "times.jsonl").read_text().splitlines():
-        timing = json.loads(line)
+    for timing in read_traced_timings(data):
         profile = load(data / "truth" / timing["trace"])
         run = Run(
             workload=timing["workload"],

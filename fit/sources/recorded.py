@@ -54,7 +54,7 @@ def observations(data: Path, traces: dict[str, Recording]) -> list[Observation]:
     for source, target in same_workload_pairs(traces.values()):
         found += _op_pairs(source, target)
 
-    timing_of_trace = {timing["trace"]: timing for timing in _read_json_lines(data / "truth/times.jsonl")}
+    timing_of_trace = {timing["trace"]: timing for timing in read_traced_timings(data)}
     cases_by_trace = defaultdict(list)
     for case in read_cases(data):
         if case["suite"] in _SUITES:
@@ -66,6 +66,11 @@ def observations(data: Path, traces: dict[str, Recording]) -> list[Observation]:
 
 def read_cases(data: Path) -> list[JsonRow]:
     return _read_json_lines(data / "truth/cases.jsonl")
+
+
+def read_traced_timings(data: Path) -> list[JsonRow]:
+    """Some steps were timed and left no trace. Those tell the fit nothing."""
+    return [timing for timing in _read_json_lines(data / "truth/times.jsonl") if "trace" in timing]
 
 
 def _read_json_lines(path: Path) -> list[JsonRow]:
