@@ -13,7 +13,7 @@ from kerbitat.record import Kernel, Profile
 from kerbitat.record.events import Phase
 from kerbitat.simulate.engine import COMMUNICATION, Schedule
 from kerbitat.simulate.from_trace.baseline import Baseline, baseline_of
-from kerbitat.simulate.from_trace.doubts import doubts_about
+from kerbitat.simulate.from_trace.caveats import caveats_of
 from kerbitat.simulate.from_trace.steps import ints
 from kerbitat.simulate.graph import NO_NODE, Exchange, Gradient, HostWait, Node, WorkGraph
 
@@ -26,7 +26,7 @@ def graph_of_trace(profile: Profile, step: int | str | None, device: int | None)
     explanation = [replay.step.description] if len(profile.steps) > 1 else []
     notices: list[Notice] = list(replay.step.notices)
     if replay.has_host:
-        notices += doubts_about(baseline)
+        notices += caveats_of(baseline)
     else:
         explanation.append("This is the profiled kernels' time back to back, with no waits for the host or overlap.")
     return WorkGraph(

@@ -1,4 +1,4 @@
-"""Reasons to doubt what a trace says of its step."""
+"""Warnings about what a trace says of its step."""
 
 from collections.abc import Iterator
 
@@ -41,7 +41,7 @@ _NO_LAUNCHES = NoticeKind(
 )
 
 
-def doubts_about(baseline: Baseline) -> Iterator[Notice]:
+def caveats_of(baseline: Baseline) -> Iterator[Notice]:
     profile, schedule, host_work = baseline.profile, baseline.schedule, baseline.replay.work
     is_timed = bool(profile.step_ms)
 
