@@ -14,7 +14,7 @@ from kerbitat.prediction.results import Breakdown, StretchTime
 from kerbitat.prediction.step_times import StepTimes, weighted_sum
 from kerbitat.record import Profile, Stretch
 from kerbitat.record.profile import StretchKind
-from kerbitat.simulate.from_trace.steps import ints
+from kerbitat.simulate.arrays import ints
 from kerbitat.simulate.memory.peak import MemoryUse
 from kerbitat.simulate.scenario import Scenario
 

@@ -1,10 +1,12 @@
-"""The constants of the host and the timeline, which `python -m fit.host` writes to constants.json."""
+"""The constants of the host and the timeline. `python -m fit.host` writes the fitted ones to constants.json."""
 
 from functools import cache
 from importlib.resources import files
 
 import msgspec
 from msgspec import Struct
+
+STAGED_COPY_BYTES = 65536  # from CUDA's manual: a copy from pageable memory up to this size returns at once
 
 
 class Overhead(Struct, kw_only=True):

@@ -11,10 +11,10 @@ from kerbitat.notices import Notice
 from kerbitat.ops.builtin.views import GRADIENT_STORE
 from kerbitat.record import Kernel, Profile
 from kerbitat.record.events import Phase
+from kerbitat.simulate.arrays import ints
 from kerbitat.simulate.engine import COMMUNICATION, Schedule
 from kerbitat.simulate.from_trace.baseline import Baseline, baseline_of
 from kerbitat.simulate.from_trace.caveats import caveats_of
-from kerbitat.simulate.from_trace.steps import ints
 from kerbitat.simulate.graph import NO_NODE, Exchange, Gradient, HostWait, Node, WorkGraph
 
 _USUAL_EXCHANGE_BYTES = 25 * 2**20  # where a collective's size was not recorded: DistributedDataParallel's bucket

@@ -1,117 +1,150 @@
 """The host's own work in a recorded step: its time less its waits for the GPU, and less the profiler's overhead.
 
-The overhead arises at events, so only the time close to an event is shrunk. Loading data, a long op on the CPU or a
-sleep has no events inside it, and keeps its length.
+The step is cut into intervals at the times that the schedule needs: each launch, each wait, and its end. In each one,
+
+    work     = max(recorded - overhead, _LEAST_KEPT * recorded),  where `recorded` is without waits
+    overhead = near * (busy_share + slow_share * ln(slowness))
+             + in_calls * api_share
+             + ops * op_us + tensors * tensor_us + launches * launch_us
+             + near * start_share, up to the first launch, and start_us once
+             + what recording Python's calls has added
+
+with the fitted constants of `Overhead`. The overhead arises at events, which are the starts of ops and of CUDA calls,
+so `near` is only the time close before one. Loading data, a long op on the CPU or a sleep has no events inside it, and
+keeps its length.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import structs
 
-from kerbitat.cost.costs import Floats
+from kerbitat.cost.costs import Floats, Ints
 from kerbitat.record import Profile
+from kerbitat.simulate.arrays import floats, ints
 from kerbitat.simulate.constants import Overhead
-from kerbitat.simulate.from_trace.steps import Step, floats, ints
+from kerbitat.simulate.from_trace.host_calls import HostCalls
+from kerbitat.simulate.from_trace.spans import Spans
+from kerbitat.simulate.from_trace.steps import Step
 
-NEAR_EVENT_US = 100.0
-_STRETCH_US = 3000.0  # longer than any pause of autograd or an optimizer between two ops
-_LEAST_KEPT = 0.2  # of the time between two launches
-_SLOWEST = 1.8  # the slowest host in the fit, against the usual one
-_FEW_LAUNCHES = 20
-# The part of the overhead around events that remains with fewer options, and what `with_stack` adds for each Python
-# call (docs/timeline.md).
-_WITHOUT_SHAPES = 0.85
-_WITHOUT_OPS = 0.3
-_PYTHON_EVENT_US = 0.6
+# Chosen. `Overhead` was fitted with them, so a change needs a refit.
+_NEAR_EVENT_US = 100.0  # on a host of the usual speed
+_LEAST_KEPT = 0.2  # of an interval's recorded time
+_LEAST_LAUNCHES = 20  # Fewer do not tell a host's speed.
+_LEAST_SLOWNESS = 0.1
 
+_MOST_SLOWNESS = 1.8  # measured: that of the slowest host in the fit
+_IDLE_STRETCH_US = 3000.0  # chosen: longer than any pause of autograd or an optimizer between two ops
 
-class Spans:
-    """Intervals that may overlap, and how much of them lies before a time."""
+# Chosen, for recordings with other options than those of the fit.
+_SHARE_WITHOUT_SHAPES = 0.85  # of the overhead near events
+_SHARE_WITHOUT_OPS = 0.3
+_PYTHON_EVENT_US = 0.6  # what `with_stack` adds for each Python call
 
-    def __init__(self, start_us: Floats, end_us: Floats) -> None:
-        self.start_us, self.end_us = start_us, end_us
-        order = np.argsort(start_us, kind="stable")
-        reach = np.maximum.accumulate(np.maximum(start_us, end_us)[order])
-        begin = np.maximum(start_us[order], np.append(-np.inf, reach[:-1])[: len(order)])
-        total = np.cumsum(reach - begin)
-        self._times = np.column_stack([begin, reach]).ravel()
-        self._totals = np.column_stack([total - (reach - begin), total]).ravel()
-
-    def before(self, times_us: Floats) -> Floats:
-        return np.interp(times_us, self._times, self._totals) if len(self._times) else np.zeros_like(times_us)
-
-
-@dataclass(frozen=True)
-class HostCalls:
-    """The CUDA calls of a step, as arrays."""
-
-    start_us: Floats
-    end_us: Floats
-    driving: NDArray[np.bool_]  # made by a thread that launches the step's work
-    launching: NDArray[np.bool_]  # launches one kernel
-    threads: NDArray[np.int64]
-    waiting: Spans
+_TINY_US = 1e-9  # keeps a division finite
 
 
 @dataclass(frozen=True)
 class HostWork:
-    """The host's time between consecutive knots, and the amount there of each cause of overhead."""
+    """The host's time in each of the step's intervals, and the amount there of each cause of overhead."""
 
-    knots_us: Floats
     recorded_us: Floats  # without waits
-    causes: Floats  # [knots, fields of Overhead]
-    python_us: Floats
-    idle_us: float  # in long stretches without events
-    slowness: float  # of this host's launch calls, against the usual ones
+    causes: Floats  # [intervals, fields of Overhead] what each constant is multiplied by
+    python_us: Floats  # the overhead of recording Python's calls
+    idle_us: float  # in long stretches without events, over the whole step
+    slowness: float  # the length of this host's launch calls over that of the usual ones
 
-    def clock(self, overhead: Overhead) -> Floats:
-        """The host's unprofiled work up to each knot."""
-        added = self.causes @ np.array(msgspec.structs.astuple(overhead)) + self.python_us
-        return np.cumsum(np.maximum(self.recorded_us - added, _LEAST_KEPT * self.recorded_us))
-
-
-def launch_call_us(calls: HostCalls) -> float | None:
-    lengths = (calls.end_us - calls.start_us)[calls.launching]
-    return float(np.median(lengths)) if len(lengths) >= _FEW_LAUNCHES else None
+    def done_us(self, overhead: Overhead) -> Floats:
+        """The host's unprofiled work up to the end of each interval."""
+        overhead_us = self.causes @ np.array(structs.astuple(overhead)) + self.python_us
+        work_us = np.maximum(self.recorded_us - overhead_us, _LEAST_KEPT * self.recorded_us)
+        return np.cumsum(work_us)
 
 
-def host_work(profile: Profile, step: Step, calls: HostCalls, knots_us: Floats, usual_launch_us: float) -> HostWork:
-    """`knots_us` are sorted, and end with the end of the step."""
-    slowness = max(0.1, (launch_call_us(calls) or usual_launch_us) / usual_launch_us)
-    mine = np.isin(ints(step.ops, "thread"), calls.threads)
-    op_start = floats(step.ops, "start_us")[mine]
-    tensors = np.array([sum(map(len, call.tensors)) for call in profile.calls], float)[ints(step.ops, "call")[mine]]
-    call_start = calls.start_us[calls.driving]
-    in_calls = Spans(
-        np.append(call_start, calls.waiting.start_us), np.append(calls.end_us[calls.driving], calls.waiting.end_us)
-    )
+class _Ops(NamedTuple):
+    start_us: Floats
+    tensors: Floats  # how many tensors' shapes were recorded with each
 
-    events = np.sort(np.concatenate([op_start, call_start, knots_us[-1:]]), kind="stable")
-    outside = np.diff(events - in_calls.before(events), prepend=step.begin_us)
-    near = np.append(0.0, np.cumsum(np.clip(outside, 0, NEAR_EVENT_US * max(1.0, min(slowness, _SLOWEST)))))
-    near_us = np.diff(near[np.searchsorted(events, knots_us, side="right")], prepend=0.0)
-    near_us *= 1.0 if tensors.any() else _WITHOUT_SHAPES if len(op_start) else _WITHOUT_OPS
 
-    def between_knots(times_us: Floats, weights: Floats | None = None) -> Floats:
-        which = np.minimum(np.searchsorted(knots_us, times_us), len(knots_us) - 1)
-        return np.bincount(which, weights, len(knots_us)).astype(float) * min(slowness, 1.0)
+def host_work(
+    profile: Profile, step: Step, calls: HostCalls, interval_ends_us: Floats, usual_launch_us: float
+) -> HostWork:
+    """`interval_ends_us` are sorted, and the last is the end of the step."""
+    slowness = _slowness(calls, usual_launch_us)
+    bounded_slowness = np.clip(slowness, 1.0, _MOST_SLOWNESS)
+    ops = _ops_on(calls.threads, profile, step)
+    call_start_us = calls.start_us[calls.driving]
+    calling_or_waiting = Spans(call_start_us, calls.end_us[calls.driving]) | calls.waiting
 
-    waited_us = np.diff(calls.waiting.before(knots_us), prepend=0.0)
-    causes = [
-        near_us,
-        near_us * np.log(np.clip(slowness, 1.0, _SLOWEST)),
-        np.diff(in_calls.before(knots_us), prepend=0.0) - waited_us,
-        between_knots(op_start),
-        between_knots(op_start, tensors),
-        between_knots(calls.start_us[calls.launching]),
-        between_knots(step.launched_us[:1]),
-        near_us * (np.arange(len(knots_us)) <= np.searchsorted(knots_us, step.launched_us[0])),
-    ]
-    python_events = profile.python_events * len(step.ops) / max(1, len(profile.ops))
-    python_us = python_events * _PYTHON_EVENT_US * slowness * near_us / max(near_us.sum(), 1e-9)
-    recorded_us = np.maximum(np.diff(knots_us, prepend=step.begin_us) - waited_us, 0.0)
+    def in_each_interval(spans: Spans) -> Floats:
+        return np.diff(spans.covered_before(interval_ends_us), prepend=0.0)
+
+    waited_us = in_each_interval(calls.waiting)
+    in_calls_us = in_each_interval(calling_or_waiting) - waited_us
+    recorded_us = np.maximum(np.diff(interval_ends_us, prepend=step.begin_us) - waited_us, 0.0)
+
+    # A stretch is the time from one event to the next, less that in calls and waits. The step's end closes the last.
+    event_us = np.sort(np.concatenate([ops.start_us, call_start_us, interval_ends_us[-1:]]), kind="stable")
+    stretch_us = np.diff(event_us - calling_or_waiting.covered_before(event_us), prepend=step.begin_us)
+    near_each_event_us = np.clip(stretch_us, 0, _NEAR_EVENT_US * bounded_slowness)
+    near_so_far_us = np.append(0.0, np.cumsum(near_each_event_us))
+    events_so_far = np.searchsorted(event_us, interval_ends_us, side="right")
+    near_us = np.diff(near_so_far_us[events_so_far], prepend=0.0) * _share_for_options(ops)
+
+    def count(times_us: Floats, weights: Floats | None = None) -> Floats:
+        """By interval. Each thing costs less on a fast host; what it costs more on a slow one is in `slow_share`."""
+        intervals = len(interval_ends_us)
+        interval = np.minimum(np.searchsorted(interval_ends_us, times_us), intervals - 1)
+        return np.bincount(interval, weights, minlength=intervals).astype(float) * min(slowness, 1.0)
+
+    first_launch_interval = np.searchsorted(interval_ends_us, step.launched_us[0])
+    is_at_start = np.arange(len(interval_ends_us)) <= first_launch_interval
+    cause_of = {
+        "busy_share": near_us,
+        "slow_share": near_us * np.log(bounded_slowness),
+        "api_share": in_calls_us,
+        "op_us": count(ops.start_us),
+        "tensor_us": count(ops.start_us, weights=ops.tensors),
+        "launch_us": count(calls.start_us[calls.launching]),
+        "start_us": count(step.launched_us[:1]),
+        "start_share": near_us * is_at_start,
+    }
     return HostWork(
-        knots_us, recorded_us, np.column_stack(causes), python_us, float(outside[outside > _STRETCH_US].sum()), slowness
+        recorded_us=recorded_us,
+        causes=np.column_stack([cause_of[constant] for constant in Overhead.__struct_fields__]),
+        python_us=_python_overhead_us(profile, step, slowness, near_us),
+        idle_us=float(stretch_us[stretch_us > _IDLE_STRETCH_US].sum()),
+        slowness=slowness,
     )
+
+
+def _slowness(calls: HostCalls, usual_launch_us: float) -> float:
+    launch_us = (calls.end_us - calls.start_us)[calls.launching]
+    if len(launch_us) < _LEAST_LAUNCHES:
+        return 1.0
+    median_us = float(np.median(launch_us))
+    if not median_us:  # The trace's clock is too coarse to tell.
+        return 1.0
+    return max(_LEAST_SLOWNESS, median_us / usual_launch_us)
+
+
+def _ops_on(threads: Ints, profile: Profile, step: Step) -> _Ops:
+    is_on_threads = np.isin(ints(step.ops, "thread"), threads)
+    tensors_of_call = np.array([sum(map(len, call.tensors)) for call in profile.calls], float)
+    call_of_op = ints(step.ops, "call")[is_on_threads]
+    return _Ops(start_us=floats(step.ops, "start_us")[is_on_threads], tensors=tensors_of_call[call_of_op])
+
+
+def _share_for_options(ops: _Ops) -> float:
+    """How much of the overhead near events there is with the options that the profiler was given."""
+    if ops.tensors.any():
+        return 1.0
+    return _SHARE_WITHOUT_SHAPES if len(ops.start_us) else _SHARE_WITHOUT_OPS
+
+
+def _python_overhead_us(profile: Profile, step: Step, slowness: float, near_us: Floats) -> Floats:
+    """A profile keeps only the number of Python's calls. They are taken to lie where the other events do."""
+    events_in_step = profile.python_events * len(step.ops) / max(1, len(profile.ops))
+    total_us = events_in_step * _PYTHON_EVENT_US * slowness
+    return total_us * near_us / max(near_us.sum(), _TINY_US)

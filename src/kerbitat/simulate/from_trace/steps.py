@@ -1,10 +1,10 @@
 """Which part of a recording is the step, as arrays."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from kerbitat.cost.costs import Floats, Ints
 from kerbitat.errors import InputError
 from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import HostCall, Kernel, Op, Profile
+from kerbitat.record.events import SHORTEST_KERNEL_US, TRANSFER_KINDS
+from kerbitat.simulate.arrays import floats, ints
 from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER
+from kerbitat.simulate.from_trace.launches import launch_times, with_overtaken_deferred
 
-IDLE_US = 10.0  # a kernel that starts this long after the one before it was not waiting in the queue
-_OVERTAKEN_US = 1000.0  # between launches that still compete for the GPU as one batch of work
-_SHORTEST_US = 0.01  # old traces round short kernels to nothing
-_START = attrgetter("start_us")
+_WHOLE_STEP_LAUNCHES = 0.9  # chosen: a step with less than this share of the median's launches was cut short
+_NOTABLY_UNEVEN = 1.15  # chosen: the steps' mean length over their median
 
 _SEVERAL_DEVICES = NoticeKind(
     "several_devices",
@@ -33,153 +34,169 @@ _STEPS_DIFFER = NoticeKind(
 )
 
 
-def floats(events: Sequence[Any], name: str) -> Floats:
-    return np.fromiter(map(attrgetter(name), events), np.float64, len(events))
-
-
-def ints(events: Sequence[Any], name: str) -> Ints:
-    return np.fromiter(map(attrgetter(name), events), np.int64, len(events))
-
-
-def lane_of(kernel: Kernel) -> int:
-    if kernel.collective or kernel.name.startswith("nccl"):
-        return COMMUNICATION
-    return TRANSFER if kernel.kind in ("h2d", "d2h", "p2p") else COMPUTE
-
-
 @dataclass(frozen=True)
 class Step:
-    """One step on one device. Kernels are in the order of their launch; times are as recorded."""
+    """One step on one device. Times are as recorded."""
 
     begin_us: float
     end_us: float
-    indices: Ints  # into Profile.kernels
+
+    # Its kernels, in the order of their launch. A kernel's position here is its item in the schedule.
     kernels: list[Kernel]
+    indices: Ints  # into Profile.kernels
+    launch: Ints  # into Profile.host_calls, or -1
     launched_us: Floats  # when the launch call began
     start_us: Floats
     duration_us: Floats
-    launch: Ints  # into Profile.host_calls, or -1
+    stream: Ints
+    lane: Ints
+
     first_call: int  # the index in Profile.host_calls of calls[0]
     calls: list[HostCall]  # of all threads
     ops: list[Op]
-    one_of_many: bool
+    one_of_many: bool  # Other steps of the recording hold kernels too.
+    description: str
+    notices: list[Notice]
+
+    @cached_property
+    def kernel_end_us(self) -> Floats:
+        return self.start_us + self.duration_us
+
+
+class _Window(NamedTuple):
+    """The stretch of the recording that is taken as the step."""
+
+    begin_us: float
+    end_us: float
     description: str
     notices: list[Notice]
 
 
+class _DeviceKernels(NamedTuple):
+    indices: Ints  # into Profile.kernels
+    notices: list[Notice]
+
+
 def select_step(profile: Profile, step: int | str | None = None, device: int | None = None) -> Step:
-    notices: list[Notice] = []
-    indices = _on_device(profile, device, notices)
-    kernels = [profile.kernels[i] for i in indices.tolist()]
-    start, duration, launch = floats(kernels, "start_us"), floats(kernels, "duration_us"), ints(kernels, "launch")
-    duration = np.maximum(duration, _SHORTEST_US)
-    launched = _launch_times(profile, start, duration, launch, ints(kernels, "stream"))
+    """`step` is a number, "all", or None for a typical one. `device` is None for the busiest."""
+    on_device = _kernels_on(profile, device)
+    kernels = [profile.kernels[index] for index in on_device.indices.tolist()]
+    start_us = floats(kernels, "start_us")
+    duration_us = np.maximum(floats(kernels, "duration_us"), SHORTEST_KERNEL_US)
+    launch = ints(kernels, "launch")
+    stream = ints(kernels, "stream")
+    launched_us = launch_times(profile.host_calls, launch, stream, start_us, start_us + duration_us)
+
     if profile.steps and step != "all":
-        number, description = _choose(profile, step, launched, duration, notices)
-        mark = profile.steps[number]
-        begin, end = mark.start_us, mark.start_us + mark.duration_us
-        chosen = np.flatnonzero((launched >= begin) & (launched < end))
-    else:
-        if step not in (None, "all", 0):
-            raise InputError(f"There is no step {step}: the recording has no step marks. Leave the step out.")
-        begin, end = _extent(profile, launched)
+        if isinstance(step, int):
+            window = _numbered_step(profile, step)
+        else:
+            window = _typical_step(profile, launched_us, duration_us)
+        chosen = np.flatnonzero((launched_us >= window.begin_us) & (launched_us < window.end_us))
+    elif step in (None, "all", 0):
+        window = _whole_recording(profile, launched_us)
         chosen = np.arange(len(kernels))
-        description = "The whole recording is taken as one step."
+    else:
+        raise InputError(f"There is no step {step}: the recording has no step marks. Leave the step out.")
     if not len(chosen):
         raise InputError(f"Step {step} has no GPU work. Choose another, or leave the step out for a typical one.")
-    launched[chosen] = _deferred([kernels[i] for i in chosen.tolist()], launched[chosen])
-    chosen = chosen[np.lexsort((start[chosen], launched[chosen]))]
-    first_call = bisect_left(profile.host_calls, begin, key=_START)
+
+    lane = np.array([_lane_of(kernels[index]) for index in chosen.tolist()])
+    deferred_us = with_overtaken_deferred(launched_us[chosen], stream[chosen], computes=lane == COMPUTE)
+    launch_order = np.lexsort((start_us[chosen], deferred_us))
+    chosen = chosen[launch_order]
+
+    calls = _starting_in(profile.host_calls, window)
     return Step(
-        begin_us=begin,
-        end_us=end,
-        indices=indices[chosen],
-        kernels=[kernels[i] for i in chosen.tolist()],
-        launched_us=launched[chosen],
-        start_us=start[chosen],
-        duration_us=duration[chosen],
+        begin_us=window.begin_us,
+        end_us=window.end_us,
+        kernels=[kernels[index] for index in chosen.tolist()],
+        indices=on_device.indices[chosen],
         launch=launch[chosen],
-        first_call=first_call,
-        calls=profile.host_calls[first_call : bisect_left(profile.host_calls, end, key=_START)],
-        ops=profile.ops[bisect_left(profile.ops, begin, key=_START) : bisect_left(profile.ops, end, key=_START)],
+        launched_us=deferred_us[launch_order],
+        start_us=start_us[chosen],
+        duration_us=duration_us[chosen],
+        stream=stream[chosen],
+        lane=lane[launch_order],
+        first_call=calls.start,
+        calls=profile.host_calls[calls],
+        ops=profile.ops[_starting_in(profile.ops, window)],
         one_of_many=len(chosen) < len(kernels) and len(profile.steps) > 1,
-        description=description,
-        notices=notices,
+        description=window.description,
+        notices=on_device.notices + window.notices,
     )
 
 
-def _on_device(profile: Profile, device: int | None, notices: list[Notice]) -> Ints:
-    devices = ints(profile.kernels, "device")
-    present, which = np.unique(devices, return_inverse=True)
-    listed = ", ".join(map(str, present.tolist()))
+def _lane_of(kernel: Kernel) -> int:
+    if kernel.collective or kernel.name.startswith("nccl"):
+        return COMMUNICATION
+    return TRANSFER if kernel.kind in TRANSFER_KINDS else COMPUTE
+
+
+def _starting_in(events: list[HostCall] | list[Op], window: _Window) -> slice:
+    first = bisect_left(events, window.begin_us, key=attrgetter("start_us"))
+    end = bisect_left(events, window.end_us, key=attrgetter("start_us"))
+    return slice(first, end)
+
+
+def _kernels_on(profile: Profile, device: int | None) -> _DeviceKernels:
+    device_of_kernel = ints(profile.kernels, "device")
+    devices, place_of_kernel = np.unique(device_of_kernel, return_inverse=True)
+    listed = ", ".join(map(str, devices.tolist()))
+    notices = []
     if device is None:
-        device = int(present[np.bincount(which, floats(profile.kernels, "duration_us")).argmax()])
-        if len(present) > 1:
+        busy_us = np.bincount(place_of_kernel, weights=floats(profile.kernels, "duration_us"))
+        device = int(devices[busy_us.argmax()])
+        if len(devices) > 1:
             notices.append(_SEVERAL_DEVICES(devices=listed, device=device))
-    elif device not in present:
+    elif device not in devices:
         raise InputError(f"Device {device} did no work in this recording. Choose one of {listed}.")
-    return np.flatnonzero(devices == device)
+    return _DeviceKernels(np.flatnonzero(device_of_kernel == device), notices)
 
 
-def _launch_times(profile: Profile, start: Floats, duration: Floats, launch: Ints, stream: Ints) -> Floats:
-    """Each kernel's launch. Where that was not recorded, it lies between those of its neighbours on the stream."""
-    known = launch >= 0
-    if not known.any():
-        return start.copy()
-    launched = np.full(len(start), np.nan)
-    launched[known] = floats([profile.host_calls[i] for i in launch[known].tolist()], "start_us")
-    for one in np.unique(stream[~known]):
-        mine = np.flatnonzero(stream == one)
-        idle = start[mine] - np.append(-np.inf, (start + duration)[mine][:-1]) > IDLE_US
-        earliest = np.maximum.accumulate(np.where(known[mine], launched[mine], np.where(idle, start[mine], -np.inf)))
-        latest = np.minimum.accumulate(np.where(known[mine], launched[mine], np.inf)[::-1])[::-1]
-        launched[mine] = np.where(known[mine], launched[mine], np.minimum(earliest, latest))
-    return launched
-
-
-def _deferred(kernels: list[Kernel], launched: Floats) -> Floats:
-    """The GPU may take kernels from several streams out of turn. One that was overtaken counts as launched later.
-
-    `kernels` are sorted by start. cuDNN spreads a grouped convolution over streams that then run one at a time.
-    """
-    stream = ints(kernels, "stream")
-    if (stream == stream[0]).all():
-        return launched
-    computes = np.array([lane_of(kernel) == COMPUTE for kernel in kernels])
-    overtaker = np.maximum.accumulate(np.where(computes, launched, -np.inf))
-    launched = np.where(computes & (overtaker - launched < _OVERTAKEN_US), overtaker, launched)
-    for one in np.unique(stream):
-        launched[stream == one] = np.maximum.accumulate(launched[stream == one])
-    return launched
-
-
-def _extent(profile: Profile, launched: Floats) -> tuple[float, float]:
-    begin, end = float(launched.min()), float(launched.max())
+def _whole_recording(profile: Profile, launched_us: Floats) -> _Window:
+    begin_us = float(launched_us.min())
+    last_us = float(launched_us.max())
     for events in (profile.ops, profile.host_calls, profile.steps):
         if events:
-            begin = min(begin, events[0].start_us)
-            end = max(end, events[-1].start_us + events[-1].duration_us)
-    return begin, float(np.nextafter(end, np.inf))
+            begin_us = min(begin_us, events[0].start_us)
+            last_us = max(last_us, events[-1].start_us + events[-1].duration_us)
+    end_us = float(np.nextafter(last_us, np.inf))  # A window does not include its end.
+    return _Window(begin_us, end_us, "The whole recording is taken as one step.", notices=[])
 
 
-def _choose(
-    profile: Profile, step: int | str | None, launched: Floats, duration: Floats, notices: list[Notice]
-) -> tuple[int, str]:
+def _numbered_step(profile: Profile, number: int) -> _Window:
     count = len(profile.steps)
-    if isinstance(step, int):
-        if step >= count:
-            raise InputError(f"There is no step {step}: the recording has {count}, numbered from 0 to {count - 1}.")
-        return step, f"This is step {step} of the {count} recorded, counted from 0."
-    order = np.argsort(launched, kind="stable")
-    begins, lengths = floats(profile.steps, "start_us"), floats(profile.steps, "duration_us")
-    first, last = np.searchsorted(launched[order], [begins, begins + lengths])
-    total = np.append(0.0, np.cumsum(duration[order]))
-    launches, times = last - first, np.maximum(lengths, total[last] - total[first])
+    if number >= count:
+        raise InputError(f"There is no step {number}: the recording has {count}, numbered from 0 to {count - 1}.")
+    mark = profile.steps[number]
+    description = f"This is step {number} of the {count} recorded, counted from 0."
+    return _Window(mark.start_us, mark.start_us + mark.duration_us, description, notices=[])
+
+
+def _typical_step(profile: Profile, launched_us: Floats, duration_us: Floats) -> _Window:
+    """The median in length. A step lasts as long as its mark on the host, or as its kernels if they take longer."""
+    marked_begin_us = floats(profile.steps, "start_us")
+    marked_us = floats(profile.steps, "duration_us")
+    launch_order = np.argsort(launched_us, kind="stable")
+    launches_before = np.searchsorted(launched_us[launch_order], marked_begin_us)
+    launches_by_end = np.searchsorted(launched_us[launch_order], marked_begin_us + marked_us)
+    launches = launches_by_end - launches_before
     if not launches.any():
         raise InputError("No marked step holds GPU work. Take the whole recording as one step with --step all.")
+    kernel_time_us = np.append(0.0, np.cumsum(duration_us[launch_order]))  # of the first so many launches
+    length_us = np.maximum(marked_us, kernel_time_us[launches_by_end] - kernel_time_us[launches_before])
+
     # A profiler's first and last step are often cut short, and must not set the median.
-    whole = np.flatnonzero(launches >= 0.9 * np.median(launches[launches > 0]))
-    number = int(whole[np.argsort(times[whole], kind="stable")[(len(whole) - 1) // 2]])
-    if len(whole) > 1 and times[whole].mean() > 1.15 * times[number]:
-        notices.append(_STEPS_DIFFER(ratio=float(times[whole].mean() / times[number])))
-    return number, f"This is step {number}, the median in length of the {count} recorded; choose another with --step."
+    usual_launches = np.median(launches[launches > 0])
+    whole = np.flatnonzero(launches >= _WHOLE_STEP_LAUNCHES * usual_launches)
+    by_length = whole[np.argsort(length_us[whole], kind="stable")]
+    number = int(by_length[(len(whole) - 1) // 2])
+
+    notices = []
+    mean_us = length_us[whole].mean()
+    if len(whole) > 1 and mean_us > _NOTABLY_UNEVEN * length_us[number]:
+        notices.append(_STEPS_DIFFER(ratio=float(mean_us / length_us[number])))
+    count = len(profile.steps)
+    description = f"This is step {number}, the median in length of the {count} recorded; choose another with --step."
+    return _numbered_step(profile, number)._replace(description=description, notices=notices)

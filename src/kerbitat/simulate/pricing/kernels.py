@@ -12,7 +12,7 @@ from kerbitat.gpus import Gpu
 from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.simulate.engine import COMPUTE
 from kerbitat.simulate.from_trace.baseline import Baseline, source_gpu
-from kerbitat.simulate.from_trace.streams import Sharing
+from kerbitat.simulate.from_trace.sharing import Sharing
 from kerbitat.simulate.graph import Node, WorkGraph
 from kerbitat.simulate.scenario import Scenario
 
