@@ -57,34 +57,36 @@ class FinishOrder:
         Where A is a predecessor of B and of C, and C waits for B, C's wait for A is implied and need not be given. So
         the search ends at what B has waited for, and gives about as many dependencies as kernels ran side by side.
         """
+        if not waits.any():
+            return
         implied_ranks = self._implied_ranks(waits, is_awaitable)
-        # A kernel vouches for those ranks only to one that started later, and so saw at least as much finished.
-        vouches_from = self._streams.running_max(self._finished_by_start * waits)
-        previous = self._streams.previous
-        inherits = (previous != NO_ITEM) & (vouches_from[previous] <= self._finished_by_start)
-        implied_by_stream = np.where(inherits, implied_ranks[previous], 0)
+        # A kernel's implied ranks hold only for one that started later, and so saw at least as many finished.
+        implied_from = self._streams.running_max(self._finished_by_start * waits)
+        implied_by_stream = self._implied_by_own_stream(waits, implied_ranks, implied_from)
 
         # Most kernels need no search: no other stream has finished anything since the kernel before them started.
         waiters = np.flatnonzero(waits & (self._end_of_other_streams_ranks() > implied_by_stream))
         waiters = waiters[np.argsort(self._finished_by_start[waiters], kind="stable")]
         earliest_waiters_to_come = running_min_from(waiters)
 
-        stream = self._streams.of_item
-        latest = _LatestFinished(self._item_at_rank, stream, is_awaitable)
+        stream = self._streams.of_item.tolist()
+        item_at_rank = self._item_at_rank.tolist()
+        latest = _LatestFinished(item_at_rank, stream, is_awaitable.tolist())
         for waiter, earliest_waiter in zip(waiters.tolist(), earliest_waiters_to_come.tolist(), strict=True):
-            finished = self._finished_by_start[waiter]
+            finished = int(self._finished_by_start[waiter])
             latest.advance(finished, earliest_waiter)
-            implied = implied_by_stream[waiter]
-            for rank, item in latest.from_last_to_first():
+            implied = int(implied_by_stream[waiter])
+            for rank in latest.ranks_from_last():
                 if rank < implied:
                     break
+                item = item_at_rank[rank]
                 if stream[item] == stream[waiter]:
                     continue
                 predecessor = item if item < waiter else self._last_before(waiter, stream[item])
                 if predecessor != NO_ITEM and is_awaitable[predecessor]:
                     yield Dependency(waiter, predecessor)
-                    if vouches_from[predecessor] <= finished:
-                        implied = max(implied, implied_ranks[predecessor])
+                    if implied_from[predecessor] <= finished:
+                        implied = max(implied, int(implied_ranks[predecessor]))
 
     def _count_finished(self, by_us: Floats) -> Ints:
         return np.searchsorted(self._finished_at_rank_us, by_us, side="right")
@@ -108,6 +110,15 @@ class FinishOrder:
         launched_before = np.searchsorted(last_launched_by_rank, np.arange(len(waits)))
         return self._streams.running_max(np.minimum(finished, launched_before) * waits)
 
+    def _implied_by_own_stream(self, waits: Bools, implied_ranks: Ints, implied_from: Ints) -> Ints:
+        """For each kernel, the ranks that need no wait from it because it follows the kernel before on its stream."""
+        previous = self._streams.previous
+        # With no launch between them, it has the same predecessors as that one among all that had finished by then.
+        follows_waiter_at_once = waits[previous] & (previous + 1 == np.arange(len(waits)))
+        inherited = np.where(follows_waiter_at_once, self._finished_by_start[previous], implied_ranks[previous])
+        inherits = (previous != NO_ITEM) & (implied_from[previous] <= self._finished_by_start)
+        return np.where(inherits, inherited, 0)
+
     def _end_of_other_streams_ranks(self) -> Ints:
         """For each kernel, one past the last rank that another stream had finished when it started."""
         stream = self._streams.of_item
@@ -121,18 +132,13 @@ class FinishOrder:
         return np.where(is_last_own, run_begin[last_rank], finished)
 
 
-class _Finished(NamedTuple):
-    rank: int
-    item: int
-
-
 class _LatestFinished:
     """The last kernel that each stream has finished, as time goes on."""
 
-    def __init__(self, item_at_rank: Ints, stream: Ints, is_awaitable: Bools) -> None:
-        self._item_at_rank = item_at_rank.tolist()
-        self._stream = stream.tolist()
-        self._is_awaitable = is_awaitable.tolist()
+    def __init__(self, item_at_rank: list[int], stream: list[int], is_awaitable: list[bool]) -> None:
+        self._item_at_rank = item_at_rank
+        self._stream = stream
+        self._is_awaitable = is_awaitable
         self._finished = 0
         self._rank_by_stream: OrderedDict[int, int] = OrderedDict()  # in the order of those ranks
 
@@ -147,6 +153,5 @@ class _LatestFinished:
                 self._rank_by_stream[stream] = rank
         self._finished = finished
 
-    def from_last_to_first(self) -> Iterator[_Finished]:
-        for rank in reversed(self._rank_by_stream.values()):
-            yield _Finished(rank, self._item_at_rank[rank])
+    def ranks_from_last(self) -> Iterator[int]:
+        return reversed(self._rank_by_stream.values())

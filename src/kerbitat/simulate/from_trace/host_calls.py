@@ -88,13 +88,12 @@ def _recorded_calls(profile: Profile, step: Step, streams: Streams, call_of_item
         if call.kind == "stall":
             blocked[index] = True
             own_us[index] = 0.0
-        elif call.kind in SYNC_KINDS and stops_launches[index]:
-            blocked[index] = True
-            next_item = int(launched_before[index])
-            waits.append(RecordedWait(next_item, call.start_us, targets.of(call, next_item)))
         elif call.kind in SYNC_KINDS:
-            blocked[index] = False
-            driving[index] = False
+            blocked[index] = stops_launches[index]
+            driving[index] = stops_launches[index]
+            if stops_launches[index]:
+                next_item = int(launched_before[index])
+                waits.append(RecordedWait(next_item, call.start_us, targets.of(call, next_item)))
 
     for item in np.flatnonzero((step.lane == TRANSFER) & has_call).tolist():
         index = call_of_item[item]
