@@ -1,10 +1,18 @@
 """What limits a step, and what would help, in plain words."""
 
 from kerbitat.prediction.results import Prediction, StretchTime
+from kerbitat.prediction.step_times import StepTimes
 from kerbitat.record import Watched
 
-_NOTABLE = 0.15  # of the step
+# All chosen. They decide what is said, and change no figure.
+_NOTABLE_SHARE = 0.15  # of the step
+_LARGE_HOST_SHARE = 0.3  # of the step, in which the GPU waits for the host
 _NOTABLE_SETUP_MS = 10_000.0
+# Of the host's weight, which is how far the step follows the host's speed:
+_HOST_DECIDES = 0.85
+_HOST_MATTERS = 0.2
+_HOST_SHOWS = 0.1
+
 _STRETCHES = {
     "setup": "set-up",
     "warm_up": "the first steps",
@@ -14,81 +22,124 @@ _STRETCHES = {
 }
 
 
-def _share(part: float) -> str:
-    return f"{100 * part:.0f}%"
-
-
 def duration(ms: float) -> str:
-    if ms >= 999.5:
+    if ms >= 999.5:  # It would round to 1000 ms.
         return f"{ms / 1e3:,.1f} s"
-    return f"{ms:.3g} ms" if ms >= 0.1 else f"{1e3 * ms:.2g} µs" if ms < 0.01 else f"{1e3 * ms:.0f} µs"
+    if ms >= 0.1:
+        return f"{ms:.3g} ms"
+    us = 1e3 * ms
+    return f"{us:.0f} µs" if ms >= 0.01 else f"{us:.2g} µs"
 
 
-def explanation(p: Prediction, launches: int, idle_ms: float, host_weight: float, graphed: bool) -> list[str]:
-    """`idle_ms` is the host's time outside launching; `host_weight` how far the step follows the host's speed."""
-    share = {bound: ms / p.step_ms for bound, ms in p.ms_by_bound.items()}
-    lines = []
-    if host_weight > 0.85 or (p.bound == "host" and share["host"] > 0.3):
-        lines.append(
-            f"A faster GPU won't help{'' if host_weight > 0.85 else ' much'}: the host needs {duration(p.host_ms)} for "
-            f"the step, and {p.gpu} works for {duration(p.gpu_busy_ms)} of it."
-        )
-    elif host_weight > 0.2:
-        lines.append(
-            f"A faster GPU would help little: the host's own work already takes {duration(p.host_ms)} of "
-            f"{duration(p.step_ms)}."
-        )
-    if idle_ms > _NOTABLE * p.step_ms and host_weight > 0.1:
-        lines.append(
+def explain_step(prediction: Prediction, times: StepTimes, is_cuda_graph: bool) -> list[str]:
+    """`times` are those of the prediction's GPU."""
+    sentences = [
+        _use_of_a_faster_gpu(prediction, times.host_weight),
+        _host_work(prediction, times, is_cuda_graph),
+        _kernel_limit(prediction) if times.host_weight <= _HOST_MATTERS else None,
+        _copies(prediction),
+        _collectives(prediction),
+    ]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _share(prediction: Prediction, bound: str) -> float:
+    return prediction.ms_by_bound[bound] / prediction.step_ms
+
+
+def _holds_back(prediction: Prediction, bound: str) -> bool:
+    return prediction.bound == bound or _share(prediction, bound) > _NOTABLE_SHARE
+
+
+def _use_of_a_faster_gpu(prediction: Prediction, host_weight: float) -> str | None:
+    host = duration(prediction.host_ms)
+    busy = duration(prediction.gpu_busy_ms)
+    reason = f"the host needs {host} for the step, and {prediction.gpu} works for {busy} of it"
+    if host_weight > _HOST_DECIDES:
+        return f"A faster GPU won't help: {reason}."
+    if prediction.bound == "host" and _share(prediction, "host") > _LARGE_HOST_SHARE:
+        return f"A faster GPU won't help much: {reason}."
+    if host_weight > _HOST_MATTERS:
+        step = duration(prediction.step_ms)
+        return f"A faster GPU would help little: the host's own work already takes {host} of {step}."
+    return None
+
+
+def _host_work(prediction: Prediction, times: StepTimes, is_cuda_graph: bool) -> str | None:
+    idle_ms = float(times.idle_us) / 1e3
+    if idle_ms > _NOTABLE_SHARE * prediction.step_ms and times.host_weight > _HOST_SHOWS:
+        return (
             f"{duration(idle_ms)} of the host's time launches nothing, as when loading data or computing on the CPU. "
             "More loader workers or prefetching would hide it."
         )
-    elif p.bound == "host" and not graphed:
-        lines.append(
-            f"The host launches {launches:,} kernel{'s' * (launches != 1)}, one every "
-            f"{duration(p.host_ms / max(1, launches))}. A larger batch, CUDA graphs, torch.compile or a faster CPU "
-            "would help."
+    if prediction.bound == "host" and not is_cuda_graph:
+        launches = round(float(times.launches))
+        kernels = "1 kernel" if launches == 1 else f"{launches:,} kernels"
+        interval_ms = prediction.host_ms / max(1, launches)
+        return (
+            f"The host launches {kernels}, one every {duration(interval_ms)}. "
+            "A larger batch, CUDA graphs, torch.compile or a faster CPU would help."
         )
-    if p.bound == "compute" and host_weight <= 0.2:
-        lines.append(
-            f"Arithmetic and kernel latency hold {_share(share['compute'])} of the step: more or faster SMs "
+    return None
+
+
+def _kernel_limit(prediction: Prediction) -> str | None:
+    if prediction.bound == "compute":
+        return (
+            f"Arithmetic and kernel latency hold {_share(prediction, 'compute'):.0%} of the step: more or faster SMs "
             "and tensor cores help most."
         )
-    if p.bound == "memory" and host_weight <= 0.2:
-        lines.append(
-            f"Memory traffic holds {_share(share['memory'])} of the step: more bandwidth, "
+    if prediction.bound == "memory":
+        return (
+            f"Memory traffic holds {_share(prediction, 'memory'):.0%} of the step: more bandwidth, "
             "fused kernels or a narrower type help most."
         )
-    if share["transfer"] > _NOTABLE or p.bound == "transfer":
-        lines.append(
-            f"The GPU waits for copies over PCIe for {_share(share['transfer'])} of the step, which a faster GPU won't "
-            "shorten. Pinned memory and copying on a second stream would hide them."
-        )
-    if share["communication"] > _NOTABLE or p.bound == "communication":
-        lines.append(
-            f"The GPUs wait for one another for {_share(share['communication'])} of the step, which a faster GPU won't "
-            "shorten. Faster links or a larger batch on each GPU would."
-        )
-    return lines
+    return None
 
 
-def explain_run(p: Prediction, watched: Watched | None, kinds_of_step: int) -> list[str]:
+def _copies(prediction: Prediction) -> str | None:
+    if not _holds_back(prediction, "transfer"):
+        return None
+    return (
+        f"The GPU waits for copies over PCIe for {_share(prediction, 'transfer'):.0%} of the step, which a faster GPU "
+        "won't shorten. Pinned memory and copying on a second stream would hide them."
+    )
+
+
+def _collectives(prediction: Prediction) -> str | None:
+    if not _holds_back(prediction, "communication"):
+        return None
+    return (
+        f"The GPUs wait for one another for {_share(prediction, 'communication'):.0%} of the step, which a faster GPU "
+        "won't shorten. Faster links or a larger batch on each GPU would."
+    )
+
+
+def explain_run(prediction: Prediction, watched: Watched | None, kinds_of_step: int) -> list[str]:
     """What a dry run saw of a script beside its step."""
     lines = []
     if watched and kinds_of_step > 1:
         lines.append(f"The steps differ, so this is their mean. {watched.steps:,} were watched.")
-    least_ms = {"setup": max(p.step_ms, _NOTABLE_SETUP_MS), "after_loop": p.step_ms}
-    notable = [one for one in p.stretches if one.time_ms > least_ms.get(one.kind, 0.0)]
+    notable = [_described(stretch) for stretch in prediction.stretches if _is_notable(stretch, prediction.step_ms)]
     if notable:
-        lines.append(f"Not in the step, nor in the totals: {'; '.join(map(_stretch, notable))}.")
-    if p.peak_in != "step":
-        lines.append(f"The peak of memory comes in {_STRETCHES[p.peak_in]}, not in the step.")
-    if p.script_ms is not None and watched:
+        lines.append(f"Not in the step, nor in the totals: {'; '.join(notable)}.")
+    if prediction.peak_in != "step":
+        lines.append(f"The peak of memory comes in {_STRETCHES[prediction.peak_in]}, not in the step.")
+    if prediction.script_ms is not None and watched:
         steps = f", with its {watched.steps:,} steps," if watched.steps > 1 else ""
-        lines.append(f"The whole script{steps} keeps the GPU for {duration(p.script_ms)}.")
+        lines.append(f"The whole script{steps} keeps the GPU for {duration(prediction.script_ms)}.")
     return lines
 
 
-def _stretch(one: StretchTime) -> str:
-    often = "" if one.every_steps is None else f" every {one.every_steps:,.0f} steps".replace(" 1 steps", " step")
-    return f"{_STRETCHES[one.kind]}, {duration(one.time_ms)}{often}"
+def _is_notable(stretch: StretchTime, step_ms: float) -> bool:
+    """What runs only once has to be long to matter."""
+    least_ms = {"setup": max(step_ms, _NOTABLE_SETUP_MS), "after_loop": step_ms}
+    return stretch.time_ms > least_ms.get(stretch.kind, 0.0)
+
+
+def _described(stretch: StretchTime) -> str:
+    once = f"{_STRETCHES[stretch.kind]}, {duration(stretch.time_ms)}"
+    if stretch.every_steps is None:
+        return once
+    steps = round(stretch.every_steps)
+    return f"{once} every step" if steps == 1 else f"{once} every {steps:,} steps"

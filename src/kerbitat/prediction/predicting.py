@@ -2,24 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kerbitat.cost.costs import BASES
 from kerbitat.display import Results
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, current, find
-from kerbitat.notices import texts
-from kerbitat.prediction.breakdown import timeline_of
-from kerbitat.prediction.explain import explain_run, explanation
+from kerbitat.notices import Notice, distinct, texts
+from kerbitat.prediction.explain import explain_run, explain_step
 from kerbitat.prediction.loading import Loaders, Pace, explain_loading, is_starved
 from kerbitat.prediction.results import Bound, Breakdown, Prediction, Timeline
-from kerbitat.prediction.step_times import DEVICE_BOUNDS, StepTimes
+from kerbitat.prediction.step_times import DEVICE_BOUNDS, NEARLY_ZERO, StepTimes
+from kerbitat.prediction.timeline import timeline_of
 from kerbitat.prediction.whole_run import WholeRun
 from kerbitat.record import Profile
 from kerbitat.simulate.scenario import Scenario, scenario_of
 
-# Power drawn, as a share of the GPU's limit. These are rules of thumb: nothing here was fitted to a power meter.
-_POWER: dict[Bound, float] = {
+# Chosen: the power drawn, as a share of the GPU's limit. Nothing here was fitted to a power meter.
+_POWER_SHARE: dict[Bound, float] = {
     "compute": 0.85,
     "memory": 0.7,
     "host": 0.2,
@@ -27,7 +27,8 @@ _POWER: dict[Bound, float] = {
     "communication": 0.3,
     "data": 0.2,
 }
-_DATA_BOUND = 0.25  # of the step. A shorter wait for the loaders is said, but is not what bounds it.
+_DATA_BOUND_SHARE = 0.25  # chosen: a shorter wait for the loaders is said, but is not what bounds the step
+_HOST_BOUND_WEIGHT = 0.5  # above which the step follows the host's speed more than the GPU's
 
 
 def predict(profile: Profile, gpu: str | Gpu, **options: Any) -> Prediction:
@@ -43,15 +44,20 @@ def predict(profile: Profile, gpu: str | Gpu, **options: Any) -> Prediction:
 def predict_all(profile: Profile, targets: Iterable[str | Gpu] | None = None, **options: Any) -> list[Prediction]:
     """`predict` for many GPUs at once: the targets in their order, or else all current GPUs, the fastest first."""
     scenario = scenario_of(options)
-    gpus = (
-        current()
-        if targets is None
-        else [find(gpu) for gpu in ([targets] if isinstance(targets, str | Gpu) else targets)]
-    )
+    gpus = current() if targets is None else _found(targets)
     if not gpus:
         raise InputError("No target GPU was given. Name one, or leave the targets out for all current GPUs.")
-    predictions = _predictions(WholeRun(checked(profile), gpus, scenario), scenario)
-    return Results(sorted(predictions, key=lambda p: p.step_ms) if targets is None else predictions)
+    run = WholeRun(checked(profile), gpus, scenario)
+    predictions = _predictions(run, scenario)
+    if targets is None:
+        predictions.sort(key=lambda prediction: prediction.step_ms)
+    return Results(predictions)
+
+
+def _found(targets: Iterable[str | Gpu]) -> list[Gpu]:
+    if isinstance(targets, str | Gpu):
+        return [find(targets)]
+    return [find(target) for target in targets]
 
 
 def checked(profile: Profile) -> Profile:
@@ -76,36 +82,37 @@ class _Details:
 
 
 def _predictions(run: WholeRun, scenario: Scenario) -> list[Prediction]:
-    mean_step, script_us = run.mean_times("step"), run.script_us()
+    mean_step = run.mean_times("step")
     assert mean_step is not None
-    loaders = Loaders(run.profile, run.usual.batch_ratio / scenario.host_speed)
+    script_us = run.script_us()
+    loaders = Loaders(run.profile, scale=run.usual.batch_ratio / scenario.host_speed)
     predictions = []
     for index in range(len(run.gpus)):
-        times = StepTimes(*(figure[index] for figure in mean_step))
+        times = mean_step.on_gpu(index)
         prediction = _prediction(run, index, times, loaders, scenario)
         if script_us is not None and run.profile.watched:
-            waits_ms = run.profile.watched.steps * (prediction.loading.wait_ms if prediction.loading else 0.0)
-            prediction.script_ms = float(script_us[index]) / 1e3 + waits_ms
+            loader_wait_ms = prediction.loading.wait_ms if prediction.loading else 0.0
+            prediction.script_ms = float(script_us[index]) / 1e3 + run.profile.watched.steps * loader_wait_ms
         prediction.explanation = _explanation(run, prediction, times, scenario)
-        prediction.__dict__["details"] = _Details(run, index)
+        prediction.__dict__["details"] = _Details(run, index)  # not a field, so that it stays out of the JSON
         predictions.append(prediction)
     return predictions
 
 
 def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, scenario: Scenario) -> Prediction:
     """`times` are those of this one GPU."""
-    profile, gpu, priced = run.profile, run.gpus[index], run.usual.priced
-    batch = scenario.batch or scenario.recorded_batch or profile.batch
-    gpus = scenario.gpus if scenario.gpus > 1 else profile.world_size
-    fed = Pace(*(float(us) / 1e3 for us in (times.step_us, times.low_us, times.high_us)))
-    pace, loading = loaders.paced(fed, float(times.return_us) / 1e3)
-    bound, ms_by_bound = _bounds(times, pace.step_ms - fed.step_ms)
+    profile = run.profile
+    gpu = run.gpus[index]
+    priced = run.usual.priced
+    gpu_count = scenario.gpus if scenario.gpus > 1 else profile.world_size
+    batch_on_each = scenario.batch or scenario.recorded_batch or profile.batch
+
+    fed = Pace(float(times.step_us) / 1e3, float(times.low_us) / 1e3, float(times.high_us) / 1e3)
+    pace, loading = loaders.paced(fed, return_ms=float(times.return_us) / 1e3)
+    bounds = _bounds(times, loader_wait_ms=pace.step_ms - fed.step_ms)
     source_ms = priced.source_us / 1e3 + profile.loader_wait_ms if priced.source_us else None
-    memories = run.memories(gpu)
-    peak_in, fullest = max(memories, key=lambda pair: pair[1].peak_bytes, default=("step", None))
-    notes = [
-        note for piece in run.steps for note in texts([*piece.priced.graph.notices, *piece.priced.costs.notices[index]])
-    ]
+    memory = _memory(run, gpu)
+    notices = _notices(run, index)
     return Prediction(
         gpu=gpu.name,
         step_ms=pace.step_ms,
@@ -113,43 +120,87 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
         high_ms=pace.high_ms,
         gpu_busy_ms=min(fed.step_ms, float(times.busy_us) / 1e3),
         host_ms=min(fed.step_ms, float(times.host_us) / 1e3),
-        bound=bound,
-        ms_by_bound={str(name): ms for name, ms in ms_by_bound.items()},
+        bound=bounds.main,
+        ms_by_bound={str(bound): ms for bound, ms in bounds.ms.items()},
         source_gpu=priced.source.name if priced.source else None,
         source_ms=source_ms,
         speedup=source_ms / pace.step_ms if source_ms else None,
-        gpus=gpus,
-        batch=batch * gpus if batch else None,
-        tokens=round(profile.tokens * run.usual.batch_ratio) * gpus if profile.tokens else None,
-        peak_memory_bytes=fullest.peak_bytes if fullest else None,
-        peak_in=peak_in,
-        memory_bytes_by_kind=fullest.bytes_by_kind if fullest else {},
+        gpus=gpu_count,
+        batch=batch_on_each * gpu_count if batch_on_each else None,
+        tokens=round(profile.tokens * run.usual.batch_ratio) * gpu_count if profile.tokens else None,
+        peak_memory_bytes=memory.peak_bytes,
+        peak_in=memory.peak_in,
+        memory_bytes_by_kind=memory.bytes_by_kind,
         capacity_bytes=gpu.memory_bytes,
-        fits=all(memory.spare_bytes >= 0 for _, memory in memories) if memories else None,
-        energy_j=gpus * gpu.tdp_w * sum(_POWER[name] * ms for name, ms in ms_by_bound.items()) / 1e3,
+        fits=memory.fits,
+        energy_j=_energy_j(gpu_count * gpu.tdp_w, bounds),
         flops=float(times.flops),
         moved_bytes=float(times.moved_bytes),
-        share_by_basis=dict(zip(BASES, (times.us_by_basis / max(times.us_by_basis.sum(), 1e-9)).tolist(), strict=True)),
+        share_by_basis=_share_by_basis(times),
         stretches=run.stretch_times(index),
         loading=loading,
-        warnings=list(dict.fromkeys([*profile.warnings, *notes])),
+        warnings=texts(notices),
     )
 
 
-def _host_weight(times: StepTimes) -> float:
-    return float(times.host_bound_us / times.step_us)
+class _Bounds(NamedTuple):
+    main: Bound  # what holds the step back most
+    ms: dict[Bound, float]  # the step, split by all that does
 
 
-def _bounds(times: StepTimes, loader_wait_ms: float) -> tuple[Bound, dict[Bound, float]]:
-    """What holds the step back most, and the step split by all that does."""
-    fed_ms, device_ms = float(times.step_us) / 1e3, times.us_by_bound / 1e3
-    squeeze = min(1.0, fed_ms / max(device_ms.sum(), 1e-9))  # Steps that overlap can be shorter than their work.
-    ms: dict[Bound, float] = dict(zip(DEVICE_BOUNDS, (device_ms * squeeze).tolist(), strict=True))
-    bound: Bound = "host" if _host_weight(times) > 0.5 else max(ms, key=ms.__getitem__)
+def _bounds(times: StepTimes, loader_wait_ms: float) -> _Bounds:
+    fed_ms = float(times.step_us) / 1e3
+    device_ms = times.us_by_bound / 1e3
+    # Steps that overlap can be shorter than their work, which is then scaled down to fit.
+    scale = min(1.0, fed_ms / max(device_ms.sum(), NEARLY_ZERO))
+    ms: dict[Bound, float] = dict(zip(DEVICE_BOUNDS, (device_ms * scale).tolist(), strict=True))
     ms["host"] = max(0.0, fed_ms - sum(ms.values()))
     if loader_wait_ms:
         ms["data"] = loader_wait_ms
-    return "data" if loader_wait_ms > _DATA_BOUND * (fed_ms + loader_wait_ms) else bound, ms
+
+    if loader_wait_ms > _DATA_BOUND_SHARE * (fed_ms + loader_wait_ms):
+        return _Bounds("data", ms)
+    if times.host_weight > _HOST_BOUND_WEIGHT:
+        return _Bounds("host", ms)
+    return _Bounds(max(DEVICE_BOUNDS, key=ms.__getitem__), ms)
+
+
+def _energy_j(power_limit_w: float, bounds: _Bounds) -> float:
+    """energy = power limit × Σ over bounds of (the share of it drawn under that bound) × (time under that bound)"""
+    full_power_ms = sum(_POWER_SHARE[bound] * ms for bound, ms in bounds.ms.items())
+    return power_limit_w * full_power_ms / 1e3
+
+
+def _share_by_basis(times: StepTimes) -> dict[str, float]:
+    shares = times.us_by_basis / max(times.us_by_basis.sum(), NEARLY_ZERO)
+    return dict(zip(BASES, shares.tolist(), strict=True))
+
+
+class _Memory(NamedTuple):
+    """Over all of the run. None where the recording does not tell."""
+
+    peak_bytes: int | None
+    peak_in: str
+    bytes_by_kind: dict[str, int]
+    fits: bool | None
+
+
+def _memory(run: WholeRun, gpu: Gpu) -> _Memory:
+    use_by_stretch = run.memories(gpu)
+    if not use_by_stretch:
+        return _Memory(peak_bytes=None, peak_in="step", bytes_by_kind={}, fits=None)
+    peak_in, fullest = max(use_by_stretch, key=lambda stretch_and_use: stretch_and_use[1].peak_bytes)
+    fits = all(use.spare_bytes >= 0 for _, use in use_by_stretch)
+    return _Memory(fullest.peak_bytes, peak_in, fullest.bytes_by_kind, fits)
+
+
+def _notices(run: WholeRun, index: int) -> list[Notice]:
+    """Those of the recording, and then those of each kind of step's what-ifs and costs."""
+    notices = run.profile.all_notices()
+    for piece in run.steps:
+        notices += piece.priced.graph.notices
+        notices += piece.priced.costs.notices[index]
+    return distinct(notices)
 
 
 def _explanation(run: WholeRun, prediction: Prediction, times: StepTimes, scenario: Scenario) -> list[str]:
@@ -157,6 +208,7 @@ def _explanation(run: WholeRun, prediction: Prediction, times: StepTimes, scenar
     if prediction.loading and is_starved(prediction.loading):
         lines.append(explain_loading(prediction.loading, prediction.gpu))
     if prediction.bound != "data":
-        launches, idle_ms = round(float(times.launches)), float(times.idle_us) / 1e3
-        lines += explanation(prediction, launches, idle_ms, _host_weight(times), scenario.cuda_graphs)
-    return [*lines, *explain_run(prediction, run.profile.watched, len(run.steps)), *run.usual.graph.explanation]
+        lines += explain_step(prediction, times, scenario.cuda_graphs)
+    lines += explain_run(prediction, run.profile.watched, kinds_of_step=len(run.steps))
+    lines += run.usual.graph.explanation
+    return lines
