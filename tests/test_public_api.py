@@ -20,7 +20,7 @@ import kerbitat
 from kerbitat.cli.app import COMMANDS, build, run
 from kerbitat.compat import habitat
 from kerbitat.measure.bench.results import Benchmark
-from kerbitat.report.forecast import Forecast
+from kerbitat.prediction.forecast import Forecast
 from kerbitat.simulate.scenario import Scenario
 from tests.made import EXAMPLES, JOB
 

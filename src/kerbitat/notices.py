@@ -57,6 +57,11 @@ def distinct(notices: Iterable[Notice]) -> list[Notice]:
     return list({notice.text: notice for notice in notices}.values())
 
 
+def ranked(notices: Iterable[Notice]) -> list[Notice]:
+    """The weightiest first. Those of one weight keep their order."""
+    return sorted(notices, key=lambda notice: -notice.weight)
+
+
 def listed(names: Sequence[str], most: int = 6) -> str:
     """As in a sentence: A, B and 5 others."""
     if len(names) > most:

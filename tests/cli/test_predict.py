@@ -46,7 +46,7 @@ def test_json_has_the_librarys_figures_under_its_names_in_the_order_asked(step, 
         prediction = kerbitat.predict(kerbitat.load(step), gpu)
         for key in ("gpu", "step_ms", "low_ms", "high_ms", "gpu_busy_ms", "bound", "peak_memory_bytes", "fits"):
             assert entry[key] == pytest.approx(getattr(prediction, key))
-        assert entry["warnings"] == prediction.warnings
+        assert entry["warnings"] == prediction.warnings == [notice["text"] for notice in entry["notices"]]
 
 
 @pytest.mark.parametrize("example", ["resnet50.kerbitat", "resnet18_trace.json.gz"])
@@ -240,6 +240,7 @@ def test_a_language_model_trains_in_one_step_and_generates_in_two(cli, predicted
     assert generation["choice"]["offers"][0]["step_ms"] == generation["decode"][0]["step_ms"]
     out = " ".join(cli("predict", *common).out.split())
     assert all(said in out for said in ("Prefill Per token", "The KV cache grows to", "count decoding only"))
+    assert out.count("batch 4") == 1
 
 
 def test_why_explains_a_trace_on_its_own_gpu_unless_another_is_named(predicted):

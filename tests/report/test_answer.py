@@ -1,17 +1,19 @@
 """The sentence that a report opens with."""
 
 import re
+import tomllib
 
 import pytest
 from msgspec import structs
 
 import kerbitat
 from kerbitat.measure.bench.results import Benchmark, Check, Timing
-from kerbitat.report import predict
-from kerbitat.report.answer import answer, explanation, picks
-from kerbitat.report.forecast import Forecast, merged_warnings
+from kerbitat.notices import Notice, Weight, texts
+from kerbitat.prediction.forecast import Forecast
+from kerbitat.report import compare, estimate, predict, search
+from kerbitat.report.answer import answer, explanation, picks, subject
 from kerbitat.report.html import bench
-from tests.made import profile_of
+from tests.made import JOB, profile_of
 
 GIB = 2**30
 
@@ -39,11 +41,21 @@ def test_a_forecast_is_answered_in_a_sentence(case, expected):
     assert expected in said(**{"gpus": ["L4", "H100"], **case})
 
 
-def test_a_warning_is_said_once_and_names_the_gpus_that_it_concerns():
-    base = kerbitat.predict(profile_of(["aten::mm"]), "L4")
-    own = {"A": ["Old trace.", "The A has no bf16."], "B": ["Old trace.", "The B has no bf16."], "C": ["Old trace."]}
-    predictions = [structs.replace(base, gpu=gpu, warnings=warnings) for gpu, warnings in own.items()]
-    assert merged_warnings(predictions) == ["Old trace.", "A and B: This GPU has no bf16."]
+def test_warnings_are_shown_with_the_weightiest_first():
+    notices = [Notice("remark", "A remark.", Weight.REMARK), Notice("major", "Far off.", Weight.MAJOR)]
+    warned = {"notices": notices, "warnings": texts(notices)}
+    profile = profile_of(["aten::mm"])
+    compared = structs.replace(kerbitat.compare(profile, profile), **warned)
+    estimated = structs.replace(kerbitat.estimate(tomllib.loads(JOB)), **warned)
+    for blocks in (compare.blocks(compared, 5), estimate.blocks(estimated), search.winner(estimated, "")):
+        assert blocks[-1].lines == ["Far off.", "A remark."]
+    smaller = structs.replace(estimated, gpus=8, notices=notices[:1], warnings=["A remark."])
+    assert search.warnings_by_cluster([smaller, estimated]) == ["16 × H100 SXM: Far off.", "A remark."]
+
+
+@pytest.mark.parametrize(("named_batch", "expected"), [(None, "net, batch 32"), (32, "net"), (4, "net, batch 32")])
+def test_the_subject_gives_the_batch_unless_the_name_does(named_batch, expected):
+    assert subject(structs.replace(forecast_of(batch=32), source="net"), named_batch) == expected
 
 
 def timing(name, ms, status="passed", check="outputs"):

@@ -1,7 +1,7 @@
 """`kerbitat predict`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -110,8 +110,9 @@ def command(
     kerbitat predict hf:openai-community/gpt2 --train --batch 8 --sequence 1024 --tokens 2B
     """
     from kerbitat.capture.script import Script
-    from kerbitat.cli import forecasting, sources
+    from kerbitat.cli import sources
     from kerbitat.gpus import find, read_prices
+    from kerbitat.prediction import forecasting
     from kerbitat.report import predict as report
     from kerbitat.report.perfetto import to_perfetto
     from kerbitat.simulate.scenario import scenario_of
@@ -138,7 +139,7 @@ def command(
     }  # fmt: skip
     sources.refuse_others(given, kind, source)
     resized = {"batch": batch, "precision": precision}
-    options = {
+    options: dict[str, Any] = {
         "step": step_of(step), "device": device, "recorded_batch": recorded_batch, "cuda_graphs": cuda_graphs,
         "host_speed": host_speed, "gpus": gpus, "parallel": parallel, "gpus_per_node": gpus_per_node,
         "network_gb_s_per_node": network, **({} if kind == "model" else resized),
@@ -161,14 +162,22 @@ def command(
         profile.save(output)
         note(f"Wrote {output}")
 
+    in_depth = bool(why or top)
     with progress("Predicting"):
-        forecast = forecasting.forecast(profile, decode, targets, options, job, prices, max_batch)
-    recorded_on = [find(p.gpu) for p in forecast.predictions if (why or top) and p.gpu == p.source_gpu]
-    focus = forecasting.focus_of(forecast, targets or recorded_on)
-    if why or top:
-        forecast.breakdown = focus.breakdown()
-    blocks = report.blocks(forecast, focus, top or _TOP)
-    page = html_report("predict", forecast, focus)
+        forecast = forecasting.forecast(
+            profile,
+            targets,
+            decode_profile=decode,
+            job=job,
+            prices=prices,
+            with_largest_batch=max_batch,
+            with_breakdown=in_depth,
+            **options,
+        )
+    focus = forecasting.focus_of(forecast, targets, prefers_recorded=in_depth)
+    named_batch = profile.batch if kind == "model" else None
+    blocks = report.blocks(forecast, focus, top or _TOP, named_batch)
+    page = html_report("predict", forecast, focus, named_batch)
     try:
         deliver(forecast, blocks, as_json=as_json, csv=csv, table=report.table(forecast), html=html, page=page)
     finally:

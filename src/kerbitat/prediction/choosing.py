@@ -1,17 +1,37 @@
 """Which GPU to take for a job: the fastest, the cheapest, and the cheapest within a deadline."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from kerbitat.errors import InputError
 from kerbitat.gpus import Price, price_table
+from kerbitat.notices import Notice, NoticeKind, Weight, texts
 from kerbitat.prediction.results import Choice, Offer, Pick, Prediction
 from kerbitat.simulate.scenario import positive
 
 _MS_PER_HOUR = 3.6e6
 _J_PER_KWH = 3.6e6
-_NAMED_TIES = 3
+_MOST_NAMED_TIES = 3  # chosen
 
-Range = tuple[float, float, float]  # the likeliest value, the lowest and the highest
+_UNKNOWN_MEMORY = NoticeKind(
+    "unknown_memory",
+    Weight.MINOR,
+    "The recording does not show the step's memory, so every GPU is assumed to hold it.",
+)
+_INDICATIVE_PRICES = NoticeKind(
+    "indicative_prices", Weight.REMARK, "The prices that ship with kerbitat are indicative. Give yours with --price."
+)
+
+
+class _JobSize(NamedTuple):
+    unit: str  # "steps", "samples" or "tokens"
+    amount: float
+
+
+class _Range(NamedTuple):
+    likeliest: float
+    low: float
+    high: float
 
 
 def choose(
@@ -28,118 +48,152 @@ def choose(
     `prices` maps a GPU's name to dollars an hour for one GPU, and overrides the indicative prices that ship.
     """
     predictions = [predictions] if isinstance(predictions, Prediction) else list(predictions)
-    if not predictions or not all(isinstance(p, Prediction) for p in predictions):
+    if not predictions or not all(isinstance(prediction, Prediction) for prediction in predictions):
         raise InputError("There are no predictions to choose among. Pass the result of kerbitat.predict_all.")
-    sizes = {"steps": steps, "samples": samples, "tokens": tokens}
-    given = [(unit, positive(unit, amount)) for unit, amount in sizes.items() if amount is not None]
-    if len(given) != 1:
-        raise InputError("Give the size of the job in exactly one way: as steps, samples or tokens.")
-    deadline = None if deadline_hours is None else positive("deadline_hours", deadline_hours)
-    table = price_table(prices)
-    offers = [_offer(p, _steps(p, *given[0]), table.get(p.gpu), deadline) for p in predictions]
+    size = _job_size(steps=steps, samples=samples, tokens=tokens)
+    if deadline_hours is not None:
+        deadline_hours = positive("deadline_hours", deadline_hours)
+    price_by_gpu = price_table(prices)
+    offers = [_offer(prediction, size, price_by_gpu.get(prediction.gpu), deadline_hours) for prediction in predictions]
     offers.sort(key=lambda offer: offer.hours)
 
-    fitting = [offer for offer in offers if offer.fits is not False]
+    fitting = _fitting(offers)
     priced = [offer for offer in fitting if offer.cost_usd is not None]
+    in_time = [offer for offer in priced if offer.meets_deadline]
+    notices = _notices(offers, price_by_gpu)
     choice = Choice(
-        steps=_steps(predictions[0], *given[0]),
-        deadline_hours=deadline,
+        steps=_steps(predictions[0], size),
+        deadline_hours=deadline_hours,
         offers=offers,
         fastest=_pick(fitting, _hours),
         cheapest=_pick(priced, _cost),
-        cheapest_in_deadline=_pick([offer for offer in priced if offer.meets_deadline], _cost),
+        cheapest_in_deadline=_pick(in_time, _cost),
         explanation=[],
-        warnings=_warnings(offers, table),
+        warnings=texts(notices),
+        notices=notices,
     )
-    choice.explanation = _explanation(choice, fitting)
+    choice.explanation = [*_ties(choice), *advice(choice)]
     return choice
 
 
-def _steps(prediction: Prediction, unit: str, amount: float) -> float:
+def _job_size(**amount_by_unit: float | None) -> _JobSize:
+    given = [_JobSize(unit, positive(unit, amount)) for unit, amount in amount_by_unit.items() if amount is not None]
+    if len(given) != 1:
+        raise InputError("Give the size of the job in exactly one way: as steps, samples or tokens.")
+    return given[0]
+
+
+def _steps(prediction: Prediction, size: _JobSize) -> float:
+    unit = size.unit
     per_step = {"steps": 1, "samples": prediction.batch, "tokens": prediction.tokens}[unit]
     if not per_step:
         remedy = ", or state the batch with --recorded-batch" if unit == "samples" else ""
         raise InputError(f"The recording does not show how many {unit} a step takes. Give the job in steps{remedy}.")
-    return amount / per_step
+    return size.amount / per_step
 
 
-def _offer(p: Prediction, steps: float, price: Price | None, deadline: float | None) -> Offer:
-    hours = [steps * ms / _MS_PER_HOUR for ms in (p.step_ms, p.low_ms, p.high_ms)]
-    cost = [price.usd_per_hour * p.gpus * time if price else None for time in hours]
+def _offer(prediction: Prediction, size: _JobSize, price: Price | None, deadline_hours: float | None) -> Offer:
+    steps = _steps(prediction, size)
+    hours = steps * prediction.step_ms / _MS_PER_HOUR
+    low_hours = steps * prediction.low_ms / _MS_PER_HOUR
+    high_hours = steps * prediction.high_ms / _MS_PER_HOUR
+
+    def cost_usd(for_hours: float) -> float | None:
+        return price.usd_per_hour * prediction.gpus * for_hours if price else None
+
     return Offer(
-        gpu=p.gpu,
-        gpus=p.gpus,
-        step_ms=p.step_ms,
-        hours=hours[0],
-        low_hours=hours[1],
-        high_hours=hours[2],
-        energy_kwh=steps * p.energy_j / _J_PER_KWH,
-        fits=p.fits,
-        meets_deadline=None if deadline is None else hours[0] <= deadline,
+        gpu=prediction.gpu,
+        gpus=prediction.gpus,
+        step_ms=prediction.step_ms,
+        hours=hours,
+        low_hours=low_hours,
+        high_hours=high_hours,
+        energy_kwh=steps * prediction.energy_j / _J_PER_KWH,
+        fits=prediction.fits,
+        meets_deadline=None if deadline_hours is None else hours <= deadline_hours,
         usd_per_hour=price.usd_per_hour if price else None,
         price_source=_source(price) if price else None,
-        cost_usd=cost[0],
-        low_cost_usd=cost[1],
-        high_cost_usd=cost[2],
+        cost_usd=cost_usd(hours),
+        low_cost_usd=cost_usd(low_hours),
+        high_cost_usd=cost_usd(high_hours),
     )
 
 
 def _source(price: Price) -> str:
-    return ", ".join(filter(None, (price.source, price.date, "indicative" if price.indicative else "")))
+    words = [price.source, price.date, "indicative" if price.indicative else ""]
+    return ", ".join(word for word in words if word)
 
 
-def _hours(offer: Offer) -> Range:
-    return offer.hours, offer.low_hours, offer.high_hours
+def _fitting(offers: list[Offer]) -> list[Offer]:
+    """With those of which it is not known."""
+    return [offer for offer in offers if offer.fits is not False]
 
 
-def _cost(offer: Offer) -> Range:
-    return offer.cost_usd or 0.0, offer.low_cost_usd or 0.0, offer.high_cost_usd or 0.0
+def _hours(offer: Offer) -> _Range:
+    return _Range(offer.hours, offer.low_hours, offer.high_hours)
 
 
-def _pick(offers: list[Offer], measure: Callable[[Offer], Range]) -> Pick | None:
+def _cost(offer: Offer) -> _Range:
+    return _Range(offer.cost_usd or 0.0, offer.low_cost_usd or 0.0, offer.high_cost_usd or 0.0)
+
+
+def _pick(offers: list[Offer], range_of: Callable[[Offer], _Range]) -> Pick | None:
     if not offers:
         return None
-    best, *others = sorted(offers, key=measure)
-    return Pick(gpu=best.gpu, tied_with=[other.gpu for other in others if measure(other)[1] <= measure(best)[2]])
+    best, *others = sorted(offers, key=range_of)
+    overlapping = [other.gpu for other in others if range_of(other).low <= range_of(best).high]
+    return Pick(gpu=best.gpu, tied_with=overlapping)
 
 
-def _explanation(choice: Choice, fitting: list[Offer]) -> list[str]:
-    if choice.fastest is None:
-        return ["The step fits on none of these GPUs. It needs less memory on each, or FSDP over several."]
-    lines = []
+def _notices(offers: list[Offer], price_by_gpu: dict[str, Price]) -> list[Notice]:
+    notices = []
+    if any(offer.fits is None for offer in offers):
+        notices.append(_UNKNOWN_MEMORY())
+    if any(price_by_gpu[offer.gpu].indicative for offer in offers if offer.gpu in price_by_gpu):
+        notices.append(_INDICATIVE_PRICES())
+    return notices
+
+
+def _ties(choice: Choice) -> list[str]:
     picks = {"fastest": choice.fastest, "cheapest": choice.cheapest}
     if choice.cheapest_in_deadline != choice.cheapest:
         picks["cheapest within the deadline"] = choice.cheapest_in_deadline
+    lines = []
     for title, pick in picks.items():
         if pick and pick.tied_with:
-            more = len(pick.tied_with) - _NAMED_TIES
-            names = ", ".join(pick.tied_with[:_NAMED_TIES]) + (f" and {more} more" if more > 0 else "")
+            names = ", ".join(pick.tied_with[:_MOST_NAMED_TIES])
+            if unnamed := pick.tied_with[_MOST_NAMED_TIES:]:
+                names += f" and {len(unnamed)} more"
             lines.append(f"The {title} is a tie: the range of {pick.gpu} overlaps that of {names}.")
+    return lines
+
+
+def advice(choice: Choice) -> list[str]:
+    """The explanation without the ties, which the picks hold: why a pick is missing or at risk."""
+    if choice.fastest is None:
+        return ["The step fits on none of these GPUs. It needs less memory on each, or FSDP over several."]
+    lines = []
     if choice.cheapest is None:
         lines.append("No GPU that fits has a known price. Give yours with --price GPU=DOLLARS.")
     if choice.deadline_hours is not None:
-        in_time = choice.cheapest_in_deadline
-        taken = next((offer for offer in fitting if in_time and offer.gpu == in_time.gpu), None)
-        if not fitting[0].meets_deadline:
-            lines.append(
-                f"No GPU meets the deadline of {choice.deadline_hours:g} hours: the fastest needs "
-                f"{_rounded(fitting[0].hours)}. Try more GPUs."
-            )
-        elif taken is None:
-            lines.append("No GPU that meets the deadline has a known price.")
-        elif taken.high_hours > choice.deadline_hours:
-            lines.append(f"{taken.gpu} may miss the deadline: its range reaches {_rounded(taken.high_hours)} hours.")
+        lines += _deadline_advice(choice, choice.deadline_hours)
     return lines
+
+
+def _deadline_advice(choice: Choice, deadline_hours: float) -> list[str]:
+    fitting = _fitting(choice.offers)
+    fastest = fitting[0]
+    if not fastest.meets_deadline:
+        needed = _rounded(fastest.hours)
+        return [f"No GPU meets the deadline of {deadline_hours:g} hours: the fastest needs {needed}. Try more GPUs."]
+    pick = choice.cheapest_in_deadline
+    if pick is None:
+        return ["No GPU that meets the deadline has a known price."]
+    taken = next(offer for offer in fitting if offer.gpu == pick.gpu)
+    if taken.high_hours > deadline_hours:
+        return [f"{taken.gpu} may miss the deadline: its range reaches {_rounded(taken.high_hours)} hours."]
+    return []
 
 
 def _rounded(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
-
-
-def _warnings(offers: list[Offer], table: dict[str, Price]) -> list[str]:
-    warnings = []
-    if any(offer.fits is None for offer in offers):
-        warnings.append("The recording does not show the step's memory, so every GPU is assumed to hold it.")
-    if any(table[offer.gpu].indicative for offer in offers if offer.gpu in table):
-        warnings.append("The prices that ship with kerbitat are indicative. Give yours with --price.")
-    return warnings

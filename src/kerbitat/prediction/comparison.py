@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice, NoticeKind, Weight, distinct, texts
 from kerbitat.prediction.explain import duration
 from kerbitat.prediction.predicting import checked, predict
 from kerbitat.prediction.results import Comparison, Difference, Part, Prediction
@@ -11,8 +12,26 @@ from kerbitat.record import Profile
 from kerbitat.simulate.from_trace.baseline import source_gpu
 from kerbitat.simulate.shapes import recorded_batch
 
-_NOTABLE = 0.01  # of the step
-_OTHER_WORK = 0.1  # arithmetic that differs by more is not the same step
+# Both chosen
+_NOTABLE_ERROR = 0.01  # of the step
+_SAME_FLOPS = 0.1  # Two steps whose arithmetic differs by more are not the same step.
+
+_OTHER_BATCH = NoticeKind(
+    "compared_other_batch",
+    Weight.MAJOR,
+    "These do not look like the same step: their batches are {predicted_batch} and {measured_batch}.",
+)
+_OTHER_FLOPS = NoticeKind(
+    "compared_other_flops",
+    Weight.MAJOR,
+    "These do not look like the same step: one has {ratio:.2f} times the other's FLOPs.",
+)
+_UNTIMED = NoticeKind(
+    "compared_untimed",
+    Weight.MINOR,
+    "The second recording has no timing without the profiler, so its step time is itself an estimate: the "
+    "recorded one less the profiler's overhead.",
+)
 
 
 class _Total(NamedTuple):
@@ -25,83 +44,100 @@ def compare(predicted_from: Profile, measured: Profile) -> Comparison:
     if checked(measured).origin == "dry" or not measured.kernels:
         raise InputError("The second recording holds no measured kernels. Record the step on the new GPU.")
     gpu = source_gpu(measured)
-    ours, theirs = predict(predicted_from, gpu), predict(measured, gpu)
-    expected, found = ours.breakdown(), theirs.breakdown()
-    by_family = predicted_from.origin == "dry" or not (predicted_from.ops and measured.ops)
-    ops = _differences(expected.ops, found.ops, by_family)
+    predicted = predict(predicted_from, gpu)
+    actual = predict(measured, gpu)  # On its own GPU, a recording keeps its times.
+    predicted_parts = predicted.breakdown()
+    actual_parts = actual.breakdown()
+    names_differ = predicted_from.origin == "dry" or not (predicted_from.ops and measured.ops)
+    ops = _differences(predicted_parts.ops, actual_parts.ops, pool_unmatched=names_differ)
+
+    notices = _mismatch(predicted_from, measured, predicted, actual)
+    if not measured.step_ms:
+        notices.append(_UNTIMED())
+    notices = distinct(notices + predicted.notices)
     return Comparison(
         gpu=gpu.name,
-        source_gpu=ours.source_gpu,
-        predicted_ms=ours.step_ms,
-        low_ms=ours.low_ms,
-        high_ms=ours.high_ms,
-        measured_ms=theirs.step_ms,
-        error_percent=100 * (ours.step_ms / theirs.step_ms - 1),
-        within_range=ours.low_ms <= theirs.step_ms <= ours.high_ms,
-        predicted_busy_ms=ours.gpu_busy_ms,
-        measured_busy_ms=theirs.gpu_busy_ms,
+        source_gpu=predicted.source_gpu,
+        predicted_ms=predicted.step_ms,
+        low_ms=predicted.low_ms,
+        high_ms=predicted.high_ms,
+        measured_ms=actual.step_ms,
+        error_percent=_error_percent(predicted.step_ms, actual.step_ms),
+        within_range=predicted.low_ms <= actual.step_ms <= predicted.high_ms,
+        predicted_busy_ms=predicted.gpu_busy_ms,
+        measured_busy_ms=actual.gpu_busy_ms,
         ops=ops,
-        families=_differences(expected.families, found.families, False),
-        explanation=_explanation(ours, theirs, ops),
-        warnings=list(dict.fromkeys([*_doubts(predicted_from, measured, ours, theirs), *ours.warnings])),
+        families=_differences(predicted_parts.families, actual_parts.families, pool_unmatched=False),
+        explanation=_explanation(predicted, actual, ops),
+        warnings=texts(notices),
+        notices=notices,
     )
 
 
-def _differences(expected: list[Part], found: list[Part], pool_unmatched: bool) -> list[Difference]:
+def _error_percent(predicted_ms: float, measured_ms: float) -> float:
+    return 100 * (predicted_ms / measured_ms - 1)
+
+
+def _differences(predicted_parts: list[Part], measured_parts: list[Part], pool_unmatched: bool) -> list[Difference]:
     """Where the two sides name their work differently, what has no namesake is pooled by family."""
-    shared = {part.name for part in expected} & {part.name for part in found}
-    sides: list[dict[str, _Total]] = [defaultdict(_Total), defaultdict(_Total)]
-    for side, parts in zip(sides, (expected, found), strict=True):
-        for part in parts:
-            name = f"({part.family}, other ops)" if pool_unmatched and part.name not in shared else part.name
-            side[name] = _Total(side[name].time_ms + part.time_ms, side[name].launches + part.launches)
+    unmatched = {part.name for part in predicted_parts} ^ {part.name for part in measured_parts}
+    pooled = unmatched if pool_unmatched else set()
+    predicted_totals = _totals(predicted_parts, pooled)
+    measured_totals = _totals(measured_parts, pooled)
     rows = []
-    for name in dict.fromkeys([*sides[0], *sides[1]]):
-        ours, theirs = sides[0][name], sides[1][name]
+    for name in predicted_totals | measured_totals:
+        predicted = predicted_totals.get(name, _Total())
+        measured = measured_totals.get(name, _Total())
         rows.append(
             Difference(
                 name=name,
-                predicted_ms=ours.time_ms,
-                measured_ms=theirs.time_ms,
-                error_ms=ours.time_ms - theirs.time_ms,
-                error_percent=100 * (ours.time_ms / theirs.time_ms - 1) if theirs.time_ms else None,
-                predicted_launches=ours.launches,
-                measured_launches=theirs.launches,
+                predicted_ms=predicted.time_ms,
+                measured_ms=measured.time_ms,
+                error_ms=predicted.time_ms - measured.time_ms,
+                error_percent=_error_percent(predicted.time_ms, measured.time_ms) if measured.time_ms else None,
+                predicted_launches=predicted.launches,
+                measured_launches=measured.launches,
             )
         )
     return sorted(rows, key=lambda row: -abs(row.error_ms))
 
 
-def _explanation(ours: Prediction, theirs: Prediction, ops: list[Difference]) -> list[str]:
+def _totals(parts: list[Part], pooled: set[str]) -> dict[str, _Total]:
+    totals: dict[str, _Total] = defaultdict(_Total)
+    for part in parts:
+        name = f"({part.family}, other ops)" if part.name in pooled else part.name
+        so_far = totals[name]
+        totals[name] = _Total(so_far.time_ms + part.time_ms, so_far.launches + part.launches)
+    return totals
+
+
+def _explanation(predicted: Prediction, actual: Prediction, ops: list[Difference]) -> list[str]:
+    notable_ms = _NOTABLE_ERROR * actual.step_ms
+    busy_error_ms = predicted.gpu_busy_ms - actual.gpu_busy_ms
+    idle_error_ms = predicted.step_ms - actual.step_ms - busy_error_ms
     lines = []
-    device_ms = ours.gpu_busy_ms - theirs.gpu_busy_ms
-    rest_ms = ours.step_ms - theirs.step_ms - device_ms
-    if abs(rest_ms) > max(abs(device_ms), _NOTABLE * theirs.step_ms):
+    if abs(idle_error_ms) > max(abs(busy_error_ms), notable_ms):
         lines.append(
-            f"Most of the difference is time in which the GPU idles, not kernel time: the host's own work was expected "
-            f"to take {duration(ours.host_ms)} and took {duration(theirs.host_ms)}."
+            "Most of the difference is time in which the GPU idles, not kernel time: the host's own work was expected "
+            f"to take {duration(predicted.host_ms)} and took {duration(actual.host_ms)}."
         )
-    if ops and abs(ops[0].error_ms) > _NOTABLE * theirs.step_ms:
+    if ops and abs(ops[0].error_ms) > notable_ms:
         worst = ops[0]
         lines.append(
             f"The op that is furthest off is {worst.name}: {duration(worst.predicted_ms)} predicted, "
             f"{duration(worst.measured_ms)} measured."
         )
-    return lines or ["No op is off by more than 1% of the step."]
+    return lines or [f"No op is off by more than {_NOTABLE_ERROR:.0%} of the step."]
 
 
-def _doubts(predicted_from: Profile, measured: Profile, ours: Prediction, theirs: Prediction) -> list[str]:
-    doubts = []
-    batches = recorded_batch(predicted_from), recorded_batch(measured)
-    if all(batches) and batches[0] != batches[1]:
-        doubts.append(f"These do not look like the same step: their batches are {batches[0]} and {batches[1]}.")
-    elif ours.flops and theirs.flops and abs(ours.flops / theirs.flops - 1) > _OTHER_WORK:
-        doubts.append(
-            f"These do not look like the same step: one has {ours.flops / theirs.flops:.2f} times the other's FLOPs."
-        )
-    if not measured.step_ms:
-        doubts.append(
-            "The second recording has no timing without the profiler, so its step time is itself an estimate: the "
-            "recorded one less the profiler's overhead."
-        )
-    return doubts
+def _mismatch(predicted_from: Profile, measured: Profile, predicted: Prediction, actual: Prediction) -> list[Notice]:
+    """The first sign, if there is any, that the two recordings are of different steps."""
+    predicted_batch = recorded_batch(predicted_from)
+    measured_batch = recorded_batch(measured)
+    if predicted_batch and measured_batch and predicted_batch != measured_batch:
+        return [_OTHER_BATCH(predicted_batch=predicted_batch, measured_batch=measured_batch)]
+    if predicted.flops and actual.flops:
+        ratio = predicted.flops / actual.flops
+        if abs(ratio - 1) > _SAME_FLOPS:
+            return [_OTHER_FLOPS(ratio=ratio)]
+    return []

@@ -140,6 +140,7 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
         stretches=run.stretch_times(index),
         loading=loading,
         warnings=texts(notices),
+        notices=notices,
     )
 
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kerbitat.display import repr_html
 from kerbitat.errors import InputError
+from kerbitat.notices import Notice
 
 Bound = Literal["compute", "memory", "host", "transfer", "communication", "data"]
 
@@ -116,7 +117,8 @@ class Prediction(Struct, kw_only=True, dict=True):
     script_ms: float | None = None  # all of a script's GPU work, if a dry run saw it to its end
     loading: DataLoading | None = None
     explanation: list[str] = []  # in plain words: what was taken as a step, what limits it, what would help
-    warnings: list[str] = []
+    warnings: list[str] = []  # the texts of `notices`
+    notices: list[Notice] = []
 
     _repr_html_ = repr_html
 
@@ -172,7 +174,8 @@ class Choice(Struct, kw_only=True):
     cheapest: Pick | None
     cheapest_in_deadline: Pick | None
     explanation: list[str]
-    warnings: list[str]
+    warnings: list[str]  # the texts of `notices`
+    notices: list[Notice] = []
 
     _repr_html_ = repr_html
 
@@ -205,6 +208,7 @@ class Comparison(Struct, kw_only=True):
     ops: list[Difference]  # the largest error_ms first, whatever its sign
     families: list[Difference]
     explanation: list[str]
-    warnings: list[str]
+    warnings: list[str]  # the texts of `notices`
+    notices: list[Notice] = []
 
     _repr_html_ = repr_html

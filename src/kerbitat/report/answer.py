@@ -1,17 +1,18 @@
 """A forecast in a sentence, and the GPUs that it picks."""
 
 from kerbitat.notices import listed
+from kerbitat.prediction.forecast import Forecast
 from kerbitat.prediction.results import Choice, Offer, Prediction
 from kerbitat.report import units
-from kerbitat.report.forecast import Forecast
 
 _LIMITS = {"host": "the host", "data": "the data loader"}  # the bounds that no GPU lifts
 
 
-def subject(forecast: Forecast) -> str:
+def subject(forecast: Forecast, named_batch: int | None = None) -> str:
+    """`named_batch` is the batch that the source's name gives already, as a model's does."""
     first = forecast.predictions[0]
     words = []
-    if first.batch is not None and f"batch {first.batch:,}," not in f"{forecast.source},":
+    if first.batch is not None and first.batch != named_batch:
         words.append(f"batch {first.batch:,}")
     if first.gpus > 1:
         words.append(f"on {first.gpus:,} GPUs")
@@ -35,11 +36,6 @@ def job_of(forecast: Forecast) -> str:
 def amount_of(amount: float, plural: str) -> str:
     said = units.trimmed(units.large(amount)) if amount >= 1e6 else units.count(amount)
     return f"{said} {plural[:-1] if said == '1' else plural}"
-
-
-def advice(choice: Choice) -> list[str]:
-    """What the picks, which name their ties, do not say already."""
-    return [line for line in choice.explanation if " is a tie" not in line]
 
 
 def explanation(prediction: Prediction) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kerbitat.notices import ranked, texts
 from kerbitat.prediction.results import Comparison, Difference
 from kerbitat.report import units
 from kerbitat.report.blocks import Block, Column, Facts, Heading, Notes, Table, Warnings
@@ -15,7 +16,8 @@ def blocks(comparison: Comparison, top: int) -> list[Block]:
         ("Error", units.signed_percent(c.error_percent)),
         ("GPU busy", f"{units.ms(c.predicted_busy_ms)} predicted, {units.ms(c.measured_busy_ms)} measured"),
     ]
-    return [Heading(subject(c)), Facts(facts), Notes(c.explanation), families(c), table(c, top), Warnings(c.warnings)]
+    warnings = Warnings(texts(ranked(c.notices)))
+    return [Heading(subject(c)), Facts(facts), Notes(c.explanation), families(c), table(c, top), warnings]
 
 
 def subject(comparison: Comparison) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerbitat.cluster.results import Estimate, LayerCost
+from kerbitat.notices import ranked, texts
 from kerbitat.report import units
 from kerbitat.report.blocks import Block, Code, Column, Facts, Heading, Notes, Table, Warnings
 
@@ -54,7 +55,7 @@ def subject(estimate: Estimate) -> str:
 def blocks(estimate: Estimate, with_layers: bool = False, with_flags: bool = False) -> list[Block]:
     said: list[Block] = [Heading(subject(estimate)), facts(estimate), causes(estimate)]
     said += [layers(estimate)] * with_layers + (flags(estimate) if with_flags else [])
-    return [*said, Notes(estimate.assumptions, "Assumed"), Warnings(estimate.warnings)]
+    return [*said, Notes(estimate.assumptions, "Assumed"), Warnings(texts(ranked(estimate.notices)))]
 
 
 def facts(e: Estimate) -> Facts:

@@ -4,24 +4,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kerbitat.prediction.choosing import advice
+from kerbitat.prediction.forecast import Forecast, Row
 from kerbitat.prediction.loading import is_starved
 from kerbitat.prediction.results import Breakdown, Part, Prediction
 from kerbitat.report import answer, units
 from kerbitat.report.blocks import Block, Column, Facts, Heading, Notes, Table, Warnings
-from kerbitat.report.forecast import Forecast, Row
 
 Show = Callable[[Any], str]
 _BASES = {"measured": "scaled from measurements", "modelled": "modelled from shapes", "fallback": "by a fallback"}
 _LEAST_SHARE = 0.001  # less would read as 0.0%
 
 
-def blocks(forecast: Forecast, focus: Prediction, top: int) -> list[Block]:
+def blocks(forecast: Forecast, focus: Prediction, top: int, named_batch: int | None = None) -> list[Block]:
     """`focus` is the prediction to explain, and `top` the length of each list in its breakdown."""
     said: list[Block] = [
-        Heading(answer.subject(forecast)),
+        Heading(answer.subject(forecast, named_batch)),
         table(forecast),
         _picks(forecast),
-        Notes(answer.advice(forecast.choice)),
+        Notes(advice(forecast.choice)),
         Notes(answer.explanation(focus), f"On the {focus.gpu}" + (", for each new token" if forecast.decode else "")),
     ]
     if forecast.breakdown:

@@ -1,10 +1,11 @@
 """A search's ranking and a sweep's points as text and tables."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kerbitat.cluster.results import Estimate, Point, Ranking
+from kerbitat.notices import distinct, ranked, texts
 from kerbitat.report import estimate as report
 from kerbitat.report import units
 from kerbitat.report.blocks import Block, Code, Column, Heading, Notes, Table, Warnings
@@ -25,7 +26,7 @@ def winner(best: Estimate, title: str) -> list[Block]:
         Code(layout, "For the job's file"),
         *report.flags(best),
         Notes(best.assumptions, "Assumed"),
-        Warnings(best.warnings),
+        Warnings(texts(ranked(best.notices))),
     ]
 
 
@@ -70,16 +71,25 @@ def table(ranking: Sequence[Estimate]) -> Table:
 
 def by_cluster(found: Sequence[Estimate], lines_of: Callable[[Estimate], Sequence[str]]) -> list[str]:
     """Each line once, led by the clusters that it is about unless those are all of them."""
+    lines = dict.fromkeys(line for e in found for line in lines_of(e))
+    return [_with_clusters(line, [e for e in found if line in lines_of(e)], found) for line in lines]
 
-    def clusters(about: Sequence[Estimate]) -> Iterator[str]:
-        for gpu in dict.fromkeys(e.gpu for e in about):
-            counts = [f"{e.gpus:,}" for e in about if e.gpu == gpu]
-            yield gpu if len(counts) == sum(e.gpu == gpu for e in found) else f"{' or '.join(counts)} × {gpu}"
 
-    lines = {line: [e for e in found if line in lines_of(e)] for one in found for line in lines_of(one)}
-    return [
-        line if len(about) == len(found) else f"{', '.join(clusters(about))}: {line}" for line, about in lines.items()
-    ]
+def warnings_by_cluster(found: Sequence[Estimate]) -> list[str]:
+    """Likewise, the weightiest first."""
+    notices = ranked(distinct(notice for e in found for notice in e.notices))
+    return [_with_clusters(text, [e for e in found if text in e.warnings], found) for text in texts(notices)]
+
+
+def _with_clusters(line: str, about: Sequence[Estimate], found: Sequence[Estimate]) -> str:
+    if len(about) == len(found):
+        return line
+    clusters = []
+    for gpu in dict.fromkeys(e.gpu for e in about):
+        counts = [f"{e.gpus:,}" for e in about if e.gpu == gpu]
+        at_every_count = len(counts) == sum(e.gpu == gpu for e in found)
+        clusters.append(gpu if at_every_count else f"{' or '.join(counts)} × {gpu}")
+    return f"{', '.join(clusters)}: {line}"
 
 
 def prices(found: Sequence[Estimate]) -> Notes:
@@ -107,7 +117,7 @@ def sweep_blocks(points: Sequence[Point]) -> list[Block]:
         "For a row's whole layout and its launch flags, search with only that --to and --gpus.",
         prices(found),
         Notes(by_cluster(found, lambda e: e.assumptions), "Assumed"),
-        Warnings(by_cluster(found, lambda e: e.warnings)),
+        Warnings(warnings_by_cluster(found)),
     ]
 
 

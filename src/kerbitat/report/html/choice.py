@@ -1,6 +1,8 @@
 """Cost against time, and the GPUs that are worth taking."""
 
 from kerbitat.gpus.prices import CREDIT, price_table
+from kerbitat.notices import ranked, texts
+from kerbitat.prediction.choosing import advice
 from kerbitat.prediction.results import Choice, Offer
 from kerbitat.report import answer, units
 from kerbitat.report.blocks import Column, Table
@@ -22,7 +24,8 @@ def page(choice: Choice) -> Page:
     job, picks = answer.amount_of(choice.steps, "steps"), answer.picks(choice)
     said = " ".join(f"{title}: {offer.gpu}." for title, offer, _ in picks) or "The step fits none of these GPUs."
     section = Section(f"Cost of {job}", [cost_against_time(choice), table(choice, job)])
-    return Page("Choice", job, said, answer.advice(choice), cards(choice, job), choice.warnings, [section])
+    warnings = texts(ranked(choice.notices))
+    return Page("Choice", job, said, advice(choice), cards(choice, job), warnings, [section])
 
 
 def cards(choice: Choice, job: str) -> list[Card]:

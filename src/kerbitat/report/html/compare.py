@@ -1,5 +1,6 @@
 """The report of a comparison."""
 
+from kerbitat.notices import ranked, texts
 from kerbitat.prediction.results import Comparison
 from kerbitat.report import compare as text
 from kerbitat.report import units
@@ -31,7 +32,7 @@ def page(comparison: Comparison) -> Page:
             Card("Measured", units.ms(c.measured_ms), f"on the {c.gpu}"),
             Card("GPU busy", units.ms(c.measured_busy_ms), f"{units.ms(c.predicted_busy_ms)} predicted"),
         ],
-        warnings=c.warnings,
+        warnings=texts(ranked(c.notices)),
         sections=[
             Section("The step", [Bars(steps, units.ms), text.families(c)]),
             Section("Op by op", [_agreement(c), text.table(c)]),

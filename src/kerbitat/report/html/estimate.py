@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kerbitat.cluster.results import Estimate, Point
 from kerbitat.gpus.lookup import lookup
+from kerbitat.notices import ranked, texts
 from kerbitat.report import estimate as text
 from kerbitat.report import units
 from kerbitat.report.blocks import Notes
@@ -22,7 +23,8 @@ def page(e: Estimate, points: Sequence[Point] = ()) -> Page:
     if not e.fits:
         said = f"This layout does not fit: it needs {units.size(e.peak_memory_bytes)} on each GPU."
     sections = [causes(e), Section("Memory", [memory_bars([use(e, e.gpu)])]), pipeline(e), scaling.section(points)]
-    return Page("Estimate", text.subject(e), said, lead(e), cards(e), e.warnings, [*sections, *details(e)])
+    warnings = texts(ranked(e.notices))
+    return Page("Estimate", text.subject(e), said, lead(e), cards(e), warnings, [*sections, *details(e)])
 
 
 def budget(e: Estimate) -> str:

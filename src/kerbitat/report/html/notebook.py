@@ -1,7 +1,6 @@
 """Shows a result in a notebook's cell."""
 
 from importlib import import_module
-from typing import Any
 
 from kerbitat.errors import KerbitatError
 from kerbitat.report.html.page import Page
@@ -36,14 +35,10 @@ def _page(result: object) -> Page | None:
 
 
 def _predictions(predictions: list) -> Page:
-    from kerbitat.prediction import choose
-    from kerbitat.report.forecast import DEFAULT_STEPS, Forecast, merged_warnings
+    from kerbitat.prediction.forecasting import forecast_of
     from kerbitat.report.html.predict import page
 
-    job: dict[str, Any] = {"steps": DEFAULT_STEPS}
-    choice = choose(predictions, **job)
-    warnings = [*merged_warnings(predictions), *choice.warnings]
-    forecast = Forecast(source="One step", predictions=predictions, job=job, choice=choice, warnings=warnings)
+    forecast = forecast_of(predictions)
     try:
         return page(forecast, predictions[0] if len(predictions) == 1 else None)
     except KerbitatError:  # a copy of a prediction cannot be broken down

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
+from kerbitat.notices import texts
+from kerbitat.prediction.choosing import advice
+from kerbitat.prediction.forecast import Forecast
 from kerbitat.prediction.results import Prediction
 from kerbitat.report import answer, units
 from kerbitat.report import predict as text
 from kerbitat.report.blocks import Block, Notes
-from kerbitat.report.forecast import Forecast
 from kerbitat.report.html import breakdown, choice
 from kerbitat.report.html.charts import Bar, Bars, Chart
 from kerbitat.report.html.memory import Use, memory_bars
@@ -17,7 +19,7 @@ from kerbitat.report.html.page import Card, Page, Section, in_range
 _SIZES_EACH_SIDE = 4  # of the peak, in the chart of memory
 
 
-def page(forecast: Forecast, focus: Prediction | None) -> Page:
+def page(forecast: Forecast, focus: Prediction | None, named_batch: int | None = None) -> Page:
     """`focus` is the prediction to explain."""
     rows, job = forecast.rows(), answer.job_of(forecast)
     if forecast.decode:
@@ -39,11 +41,12 @@ def page(forecast: Forecast, focus: Prediction | None) -> Page:
         why.append(breakdown.schedule(focus.timeline()))
         sections.insert(3, Section(f"Why, on the {focus.gpu}", [*why, *breakdown.charts(parts)]))
         sections.append(breakdown.tables(parts))
-    caveats = forecast.choice.warnings  # nearly every report has these, so they do not stand out as warnings
-    lead = [*answer.advice(forecast.choice), " ".join([f"{answer.origin(forecast)}.", *caveats])]
-    warnings = [warning for warning in forecast.warnings if warning not in caveats]
+    caveats = forecast.choice.notices  # nearly every report has these, so they do not stand out as warnings
+    lead = [*advice(forecast.choice), " ".join([f"{answer.origin(forecast)}.", *texts(caveats)])]
+    warnings = texts(notice for notice in forecast.notices if notice not in caveats)
     cards = _cards(forecast, job)
-    return Page("Prediction", answer.subject(forecast), answer.answer(forecast), lead, cards, warnings, sections)
+    subject = answer.subject(forecast, named_batch)
+    return Page("Prediction", subject, answer.answer(forecast), lead, cards, warnings, sections)
 
 
 def _cards(forecast: Forecast, job: str) -> list[Card]:

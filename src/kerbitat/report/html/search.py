@@ -43,7 +43,7 @@ def page(ranking: Ranking, points: Sequence[Point] = ()) -> Page:
         *(Section(f"{s.title} (the fastest)", s.items) for s in (one.causes(best), one.pipeline(best))),
         *one.details(best),
     ]
-    warnings = tables.by_cluster(ranking if swept else [best], lambda e: e.warnings)
+    warnings = tables.warnings_by_cluster(ranking if swept else [best])
     subject = f"{units.large(best.parameters)} parameters on {len(ranking)} clusters" if swept else text.subject(best)
     return Page("Search", subject, said, lead, one.cards(best), warnings, sections)
 
