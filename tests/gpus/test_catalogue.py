@@ -126,6 +126,12 @@ def test_the_command_lists_filters_and_shows(cli, tmp_path):
     assert all(fact in shown for fact in ("H100 SXM", "132 at 1,980 MHz", "indicative", "Sources"))
 
 
+def test_the_command_shows_the_int8_peak_of_a_gpu_that_has_one(cli):
+    assert "int8 624 TOP/s" in " ".join(cli("gpus", "show", "A100").out.split())
+    assert "TOP/s" not in cli("gpus", "show", "P100").out
+    assert json.loads(cli("gpus", "show", "A100", "--json").out)["gpus"][0]["int8_tops"] == find("A100").int8_tops
+
+
 @pytest.mark.parametrize("command", ["list", "show", "remove"])
 def test_the_command_refuses_an_unknown_name(cli, command):
     result = cli("gpus", command, "H1000")
