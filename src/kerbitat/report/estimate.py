@@ -30,9 +30,13 @@ _USUAL_ORDER = "tp-cp-dp-pp"
 
 
 def describe(layout: Mapping[str, Any]) -> str:
-    """The degrees above 1, and the ZeRO stage."""
+    return " · ".join(degrees(layout))
+
+
+def degrees(layout: Mapping[str, Any]) -> list[str]:
+    """Those above 1, and the ZeRO stage."""
     named = [f"{key} {layout[key]}" for key in ("dp", "tp", "pp", "cp", "ep") if layout[key] > 1] or ["one GPU"]
-    return " · ".join(named + [f"zero {layout['zero']}"] * (layout["zero"] > 0))
+    return named + [f"zero {layout['zero']}"] * (layout["zero"] > 0)
 
 
 def options(layout: Mapping[str, Any]) -> list[str]:

@@ -52,7 +52,7 @@ def _differences(estimates: Sequence[Estimate]) -> list[str]:
     """Each one's rank, and what sets its layout apart from the others."""
     words = [
         [
-            *text.describe(e.layout).split(" · "),
+            *text.degrees(e.layout),
             f"micro {e.layout['micro_batch']}",
             *[f"chunks {e.layout['interleave']}"] * (e.layout["interleave"] > 1),
             *text.options(e.layout),
