@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerbitat.cluster.results import Estimate, LayerCost
+from kerbitat.notices import ranked, texts
 from kerbitat.report import units
 from kerbitat.report.blocks import Block, Code, Column, Facts, Heading, Notes, Table, Warnings
 
@@ -29,9 +30,13 @@ _USUAL_ORDER = "tp-cp-dp-pp"
 
 
 def describe(layout: Mapping[str, Any]) -> str:
-    """The degrees above 1, and the ZeRO stage."""
+    return " · ".join(degrees(layout))
+
+
+def degrees(layout: Mapping[str, Any]) -> list[str]:
+    """Those above 1, and the ZeRO stage."""
     named = [f"{key} {layout[key]}" for key in ("dp", "tp", "pp", "cp", "ep") if layout[key] > 1] or ["one GPU"]
-    return " · ".join(named + [f"zero {layout['zero']}"] * (layout["zero"] > 0))
+    return named + [f"zero {layout['zero']}"] * (layout["zero"] > 0)
 
 
 def options(layout: Mapping[str, Any]) -> list[str]:
@@ -54,7 +59,7 @@ def subject(estimate: Estimate) -> str:
 def blocks(estimate: Estimate, with_layers: bool = False, with_flags: bool = False) -> list[Block]:
     said: list[Block] = [Heading(subject(estimate)), facts(estimate), causes(estimate)]
     said += [layers(estimate)] * with_layers + (flags(estimate) if with_flags else [])
-    return [*said, Notes(estimate.assumptions, "Assumed"), Warnings(estimate.warnings)]
+    return [*said, Notes(estimate.assumptions, "Assumed"), Warnings(texts(ranked(estimate.notices)))]
 
 
 def facts(e: Estimate) -> Facts:

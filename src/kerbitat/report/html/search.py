@@ -43,7 +43,7 @@ def page(ranking: Ranking, points: Sequence[Point] = ()) -> Page:
         *(Section(f"{s.title} (the fastest)", s.items) for s in (one.causes(best), one.pipeline(best))),
         *one.details(best),
     ]
-    warnings = tables.by_cluster(ranking if swept else [best], lambda e: e.warnings)
+    warnings = tables.warnings_by_cluster(ranking if swept else [best])
     subject = f"{units.large(best.parameters)} parameters on {len(ranking)} clusters" if swept else text.subject(best)
     return Page("Search", subject, said, lead, one.cards(best), warnings, sections)
 
@@ -52,7 +52,7 @@ def _differences(estimates: Sequence[Estimate]) -> list[str]:
     """Each one's rank, and what sets its layout apart from the others."""
     words = [
         [
-            *text.describe(e.layout).split(" · "),
+            *text.degrees(e.layout),
             f"micro {e.layout['micro_batch']}",
             *[f"chunks {e.layout['interleave']}"] * (e.layout["interleave"] > 1),
             *text.options(e.layout),
