@@ -10,15 +10,15 @@ import numpy as np
 from fit.cluster.runs import Run, load
 from fit.cluster.scores import COVERAGE, markdown, percent
 from fit.cluster.solver import Prior, solve
-from kerbitat.cluster.step.constants import CONSTANTS_FILE, fitted
 from kerbitat.cluster.step.memory import memory_of
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import Workload, workload_of
 from kerbitat.cluster.uncertainty import NINE_IN_TEN, links_and_host_sigma
 from kerbitat.cost import collectives
+from kerbitat.cost.training_runs import CONSTANTS_FILE, fitted
 from kerbitat.files import write_atomically
 
-# All chosen. `kerbitat.cluster.step.constants` says what each constant means.
+# All chosen. `kerbitat.cost.training_runs` says what each constant means.
 PRIORS = {
     # Kernels in a long run, over the same op timed alone: a hot GPU holds a lower clock.
     "throttling": Prior(0.2, 0.7),

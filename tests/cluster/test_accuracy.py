@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.memory import memory_of
+from kerbitat.cost.training_runs import fitted
 
 
 @pytest.fixture(scope="module")

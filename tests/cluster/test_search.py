@@ -10,9 +10,9 @@ from kerbitat.cluster.job.layout import ORDERS
 from kerbitat.cluster.job.tables import read_job
 from kerbitat.cluster.searching import space, splits
 from kerbitat.cluster.step.candidates import candidates_of
-from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.timing import lower_bound_us, timing_of
 from kerbitat.cluster.step.workload import workload_of
+from kerbitat.cost.training_runs import fitted
 from kerbitat.errors import LayoutError
 from tests.cluster.jobs import GPT, LLAMA_8B, job
 

@@ -5,7 +5,6 @@ from kerbitat.cluster.job.stages import blocks_by_stage
 from kerbitat.cluster.job.tables import Job
 from kerbitat.cluster.results import LayerCost, PassCost, Stage
 from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates
-from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.memory import GRADIENT_BYTES, MEMORY_KINDS, memory_of
 from kerbitat.cluster.step.passes import (
     ARITHMETIC_US,
@@ -22,6 +21,7 @@ from kerbitat.cluster.step.workload import Workload, tflops_per_watt
 from kerbitat.cluster.transformer.kernels import HALF_BYTES
 from kerbitat.cluster.transformer.whole_model import BLOCK, SECTIONS, section_count
 from kerbitat.cost.costs import Floats
+from kerbitat.cost.training_runs import fitted
 from kerbitat.gpus import Gpu
 from kerbitat.precision import FP16
 

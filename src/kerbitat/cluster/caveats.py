@@ -11,10 +11,10 @@ from kerbitat.cluster.job.hardware import Cluster
 from kerbitat.cluster.job.layout import SHARD_GRADIENTS, Layout, given_keys
 from kerbitat.cluster.job.tables import Job
 from kerbitat.cluster.step.candidates import Candidates
-from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import workload_of
 from kerbitat.cluster.uncertainty import unchecked_features
+from kerbitat.cost.training_runs import fitted
 from kerbitat.notices import Notice, NoticeKind, Weight
 
 _BEST_MFU = 0.62  # of the published runs that the constants are fitted on

@@ -10,11 +10,11 @@ from kerbitat.cluster.job.layout_rules import read_layout
 from kerbitat.cluster.job.tables import Job, JobLike, read_job
 from kerbitat.cluster.results import Estimate
 from kerbitat.cluster.step.candidates import single_candidate
-from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import workload_of
 from kerbitat.cluster.transformer.whole_model import totals_of
 from kerbitat.cluster.uncertainty import range_factor
+from kerbitat.cost.training_runs import fitted
 from kerbitat.notices import texts
 
 _SECONDS_PER_HOUR = 3600

@@ -11,10 +11,10 @@ import numpy as np
 
 from kerbitat.cluster.job.layout import Layout
 from kerbitat.cluster.job.tables import Job
-from kerbitat.cluster.step.constants import Constants, fitted
 from kerbitat.cluster.step.timing import CAUSES, timing_of
 from kerbitat.cluster.step.workload import Workload
 from kerbitat.cost.costs import Floats
+from kerbitat.cost.training_runs import Constants, fitted
 
 NINE_IN_TEN = 1.645  # standard deviations, either way, that hold 90% of a normal law
 _HOST_SIGMA = 0.35  # chosen: hosts and frameworks differ by this much in the time to launch a kernel

@@ -3,9 +3,9 @@
 from kerbitat.ops import Lowered, arguments_of
 from kerbitat.ops.builtin.copies import Transfer
 from kerbitat.record import Call, Profile
-from kerbitat.simulate.constants import fitted
+from kerbitat.simulate.constants import STAGED_COPY_BYTES, fitted
 from kerbitat.simulate.graph import Gradient, HostWait, Node, WorkGraph
-from kerbitat.simulate.host import GRAPH_GAP_US, STAGED_COPY_BYTES
+from kerbitat.simulate.host import GRAPH_GAP_US
 
 _NOTHING_MEASURED = "Nothing was measured: each op is priced from its shapes, and the host's time from the ops' kinds."
 

@@ -56,7 +56,7 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     exchange: Exchange | None = None
     growth: float = 1.0  # of a kernel's work, which counts where its call does not tell
     share: float = 1.0  # the part of the work that is left to this GPU; with none, it is not launched
-    copied_bytes: float = 0.0  # read and written beside it, to fill or empty a collective's buffer
+    beside_traffic: bool = False  # It shares the GPU with the collectives that a pass has added.
 
     # When it runs
     stream: int = 0

@@ -14,7 +14,6 @@ from kerbitat.simulate.graph import Node
 LAUNCH_REFERENCE = "H100 SXM"  # the GPU with which the host's costs were measured
 GRAPH_LAUNCH_US = 8.0  # chosen: the host's time to launch a CUDA graph
 GRAPH_GAP_US = 0.3  # chosen: between two of its kernels
-STAGED_COPY_BYTES = 65536  # from CUDA's manual: a copy from pageable memory up to this size returns at once
 
 Mode = Literal["plain", "tracked", "backward", "compiled"]  # tracked: a forward op that autograd records
 Units = dict[str, float]  # amounts of the things whose times are in `Constants.op_host_us`

@@ -13,12 +13,12 @@ from kerbitat.cluster.job.tables import JobLike, read_job
 from kerbitat.cluster.results import Ranking
 from kerbitat.cluster.searching.space import LayoutBatch, Placements, Space
 from kerbitat.cluster.step.candidates import Candidates, candidates_of
-from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.memory import memory_of
 from kerbitat.cluster.step.op_times import OpTimes
 from kerbitat.cluster.step.timing import lower_bound_us, timing_of
 from kerbitat.cluster.step.workload import workload_of
 from kerbitat.cluster.transformer.whole_model import totals_of
+from kerbitat.cost.training_runs import fitted
 from kerbitat.errors import InputError, LayoutError
 
 _TIE = 1e-9  # chosen: times this close in ratio are equal, and the layout or placement that came first stays ahead

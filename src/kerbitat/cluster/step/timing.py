@@ -1,4 +1,4 @@
-"""From a workload to the time of a step. The fitted constants, named here as in `constants.py`, apply nowhere else.
+"""From a workload to the time of a step. The fitted constants are named as in `cost/training_runs.py`.
 
 A pass. The host runs ahead of the GPU, so the slower of the two rules; when they are close, each waits now and then.
 
@@ -28,7 +28,6 @@ from typing import NamedTuple
 import numpy as np
 
 from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates
-from kerbitat.cluster.step.constants import Constants
 from kerbitat.cluster.step.passes import (
     BACKWARD,
     COLLECTIVE_CALLS,
@@ -45,6 +44,7 @@ from kerbitat.cluster.step.workload import REPEATED_FORWARD, Workload, tflops_pe
 from kerbitat.cluster.transformer.kernels import KINDS
 from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING
 from kerbitat.cost.costs import Floats, Ints
+from kerbitat.cost.training_runs import Constants
 
 _LAYER_CAUSES = ("compute", "memory", "recompute", "host", "tensor_parallel", "context_parallel", "expert_parallel")
 CAUSES = (*_LAYER_CAUSES, "pipeline_sends", "pipeline_bubble", "data_parallel", "optimizer", "stragglers")

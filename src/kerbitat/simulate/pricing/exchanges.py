@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerbitat.cost import training_runs
 from kerbitat.cost.collectives import Fabric, collective_us, fabric_of
 from kerbitat.cost.costs import MODELLED, Costs, Floats, costs_of_times
 from kerbitat.simulate.engine import COMPUTE
@@ -28,6 +29,25 @@ def _transfer_us(exchanges: Sequence[Exchange], fabric: Fabric) -> Floats:
         chosen = collectives == collective
         time_us[chosen] = collective_us(collective, sizes[chosen], gpus[chosen], fabric)
     return np.maximum(time_us, _SHORTEST_US)
+
+
+def as_in_a_training_run(costs: Costs, nodes: list[Node]) -> Costs:
+    """With the added collectives and the kernels slowing each other, by the equations of `cluster/step/timing.py`."""
+    constants = training_runs.fitted()
+    is_exchange = np.array([node.exchange is not None for node in nodes])
+    is_beside = np.array([node.beside_traffic for node in nodes])
+    traffic_us = costs.time_us[:, is_exchange].sum(axis=1, keepdims=True)
+    window_us = np.maximum(costs.time_us[:, is_beside].sum(axis=1, keepdims=True), _SHORTEST_US)
+    hidden_us = np.minimum(traffic_us, window_us / constants["collective"])
+
+    time_us = costs.time_us.copy()
+    # DDP's buckets queue up. Each of FSDP's collectives starts when a block does, and so waits for its slowest GPU.
+    is_sharding = np.array([bool(node.exchange and node.exchange.collective != "all_reduce") for node in nodes])
+    time_us[:, is_sharding] *= constants["collective"]
+    lost_us = constants["hidden_share"] * hidden_us  # by each side
+    time_us[:, is_beside] *= 1 + lost_us / window_us
+    time_us[:, is_exchange] *= 1 + lost_us / time_us[:, is_exchange].sum(axis=1, keepdims=True)
+    return replace(costs, time_us=time_us)
 
 
 def with_recorded_exchanges_repriced(

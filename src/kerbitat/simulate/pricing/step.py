@@ -14,13 +14,16 @@ from kerbitat.simulate.from_trace.baseline import source_gpu
 from kerbitat.simulate.graph import Node, WorkGraph
 from kerbitat.simulate.host import LAUNCH_REFERENCE
 from kerbitat.simulate.pricing.calls import cost_of_calls
-from kerbitat.simulate.pricing.exchanges import cost_of_exchanges, with_recorded_exchanges_repriced
+from kerbitat.simulate.pricing.exchanges import (
+    as_in_a_training_run,
+    cost_of_exchanges,
+    with_recorded_exchanges_repriced,
+)
 from kerbitat.simulate.pricing.kernels import cost_of_kernels
 from kerbitat.simulate.pricing.priced import PricedStep
 from kerbitat.simulate.pricing.schedule import schedule_of
 from kerbitat.simulate.scenario import Scenario
 
-_COPY_EFFICIENCY = 0.75  # chosen: of DRAM's peak
 _PYTHON_SIGMA = 0.24  # measured by benchmarks/held_out: libraries differ in the Python around their ops
 _FOREIGN_TRACE_DOUBT = 2.5  # chosen: the overhead was fitted on torch.profiler's own traces, with shapes
 _NO_WORK = "The step does no work on a GPU. Move the model and its inputs to 'cuda', and run it again."
@@ -58,9 +61,11 @@ def price(graph: WorkGraph, gpus: list[Gpu], scenario: Scenario) -> PricedStep:
     fabrics = [fabric_of(gpu, scenario.gpus_per_node, scenario.network_gb_s_per_node) for gpu in linked_gpus]
     if len(exchanges):
         groups.append((exchanges, cost_of_exchanges(_at(nodes, exchanges), fabrics)))
-    costs = _with_shares_and_copies(interleaved(groups), nodes, gpus)
+    costs = _with_shares(interleaved(groups), nodes)
     if graph.communicates:
-        if baseline and recorded_us is not None and not len(exchanges):
+        if len(exchanges):
+            costs = as_in_a_training_run(costs, nodes)
+        elif baseline and recorded_us is not None:
             costs = with_recorded_exchanges_repriced(costs, nodes, recorded_us, baseline, fabrics)
         modelled_share = _share_of_modelled_links(costs, nodes, recorded_us)
         sigmas.append(modelled_share * [fabric.sigma for fabric in fabrics])
@@ -94,14 +99,11 @@ def _at(nodes: list[Node], positions: Ints) -> list[Node]:
     return [nodes[position] for position in positions.tolist()]
 
 
-def _with_shares_and_copies(costs: Costs, nodes: list[Node], gpus: list[Gpu]) -> Costs:
+def _with_shares(costs: Costs, nodes: list[Node]) -> Costs:
     share = np.array([node.share for node in nodes])
-    copied_bytes = np.array([node.copied_bytes for node in nodes])
-    if (share == 1).all() and not copied_bytes.any():
+    if (share == 1).all():
         return costs
-    bytes_per_us = np.array([[1e3 * _COPY_EFFICIENCY * gpu.bandwidth_gb_s] for gpu in gpus])
-    time_us = costs.time_us * share + copied_bytes / bytes_per_us
-    return replace(costs, time_us=time_us, launches=costs.launches * (share > 0))
+    return replace(costs, time_us=costs.time_us * share, launches=costs.launches * (share > 0))
 
 
 def _share_of_modelled_links(costs: Costs, nodes: list[Node], recorded_us: Floats | None) -> Floats:

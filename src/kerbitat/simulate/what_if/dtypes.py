@@ -26,6 +26,19 @@ def is_matrix_work(call: Call) -> bool:
     return bool(floats_of(call)) and Lowered(call).family in LIBRARY_FAMILIES
 
 
+def has_half_matrix_work(graph: WorkGraph) -> bool:
+    operands = (tensor for call in graph.calls if is_matrix_work(call) for tensor in floats_of(call))
+    return any(tensor.dtype in HALF_DTYPES for tensor in operands)
+
+
+def has_wide_weights(graph: WorkGraph) -> bool:
+    if graph.allocations and not graph.is_peak_measured:
+        weights = [allocation for allocation in graph.allocations if allocation.category == "weights"]
+        return sum(one.nbytes for one in weights if one.dtype == FLOAT32) > sum(one.nbytes for one in weights) / 2
+    tensors = (tensor for call in graph.calls for tensor in tensors_of(call))
+    return any(one.dtype == FLOAT32 and len(one.shape) > 1 and one.shape in graph.weight_shapes for one in tensors)
+
+
 def is_cast_between_floats(call: Call) -> bool:
     if call.name not in (CAST, COPY_INTO):
         return False

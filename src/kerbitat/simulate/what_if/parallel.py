@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import structs
 
 from kerbitat.notices import NoticeKind, Weight
+from kerbitat.ops.builtin.copies import CAST
 from kerbitat.record import Allocation
 from kerbitat.simulate.engine import COMMUNICATION
 from kerbitat.simulate.graph import NO_NODE, Exchange, Gradient, Node, WorkGraph, resized
 from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.scenario import Scenario
+from kerbitat.simulate.what_if.dropped_copies import without_copies
+from kerbitat.simulate.what_if.dtypes import has_half_matrix_work, has_wide_weights, is_cast_between_floats
 from kerbitat.simulate.what_if.gradients import BackwardPass, exchanged_passes
 
 # DistributedDataParallel's defaults
@@ -19,9 +23,8 @@ _BUCKET_BYTES = 25 * 2**20
 _FIRST_BUCKET_BYTES = 2**20
 
 _FSDP_BLOCKS = 24  # chosen: a model is taken to be wrapped in this many equal blocks
-_GATHERED_BLOCKS = 4  # two blocks' weights, and one's gradients with their copy
+_BLOCKS_IN_FLIGHT = 2  # whose whole weights and gradients a GPU holds at once
 _SHARDED = ("weights", "gradients", "optimizer")
-_COPY_PASSES = 2  # A copy reads its bytes and writes them.
 
 _ALREADY_DISTRIBUTED = NoticeKind(
     "already_distributed", Weight.REMARK, "The recording is already distributed, and keeps its own kind of parallelism."
@@ -48,15 +51,20 @@ def on_several_gpus(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
 
     nbytes = sum(one.nbytes for one in passes)
     if scenario.parallel == "fsdp":
-        planned = [exchange for one in passes for exchange in _fsdp_exchanges(one)]
-        graph = _sharded(graph, scenario.gpus)
-        buffers = Allocation(round(nbytes * _GATHERED_BLOCKS / _FSDP_BLOCKS), "temporaries")
-        how = "FSDP gathers each block's weights and scatters its gradients"
+        gathered_share = 0.5 if _is_mixed_precision(graph) else 1.0  # of the weights' bytes
+        planned = [exchange for one in passes for exchange in _fsdp_exchanges(one, gathered_share)]
+        overlapped = [range(one.forward, one.last + 1) for one in passes]
+        graph = _sharded(_without_casts_of_weights(graph), scenario.gpus)
+        buffers = Allocation(round(nbytes / _FSDP_BLOCKS * _BLOCKS_IN_FLIGHT * (gathered_share + 1)), "temporaries")
+        weights = "weights, in 16 bits," if gathered_share < 1 else "weights"
+        how = f"FSDP gathers each block's {weights} and scatters its gradients"
     else:
         planned = [exchange for one in passes for exchange in _ddp_exchanges(one)]
+        overlapped = [range(one.first, one.last + 1) for one in passes]
         buffers = Allocation(round(nbytes), "gradients")  # The buckets are a second copy.
         how = "DDP sums the gradients"
-    graph = _with_exchanges(_with_allocation(graph, buffers), planned, scenario.gpus)
+    graph = _beside_traffic(_with_allocation(graph, buffers), overlapped)
+    graph = _with_exchanges(graph, planned, scenario.gpus)
     return graph.explained(
         f"Each of the {scenario.gpus} GPUs runs the whole batch. {how} ({nbytes / 1e6:,.0f} MB) while the GPUs compute."
     )
@@ -65,6 +73,27 @@ def on_several_gpus(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
 def _with_allocation(graph: WorkGraph, allocation: Allocation) -> WorkGraph:
     """A peak that is not known stays so."""
     return replace(graph, allocations=[*graph.allocations, allocation]) if graph.allocations else graph
+
+
+def _is_mixed_precision(graph: WorkGraph) -> bool:
+    """Autocast over fp32 weights. FSDP is then taken to have its mixed-precision policy, and to gather 16 bits."""
+    return has_half_matrix_work(graph) and has_wide_weights(graph)
+
+
+def _without_casts_of_weights(graph: WorkGraph) -> WorkGraph:
+    """They arrive in the type in which they are used."""
+    if not graph.follows_data:
+        return graph
+    weights = {allocation.storage for allocation in graph.allocations if allocation.category == "weights"}
+    casts = [node for node in graph.nodes if node.call and node.call.name == CAST and is_cast_between_floats(node.call)]
+    return without_copies(graph, {node.id for node in casts if node.reads[0] in weights})
+
+
+def _beside_traffic(graph: WorkGraph, overlapped: list[range]) -> WorkGraph:
+    nodes = list(graph.nodes)
+    for position in chain(*overlapped):
+        nodes[position] = structs.replace(nodes[position], beside_traffic=True)
+    return replace(graph, nodes=nodes)
 
 
 def _buckets(one: BackwardPass, first_bytes: float, later_bytes: float) -> list[Gradient]:
@@ -85,7 +114,7 @@ def _ddp_exchanges(one: BackwardPass) -> list[_Planned]:
     return [_Planned("all_reduce", bucket.nbytes, bucket.ready, one.last + 1) for bucket in buckets]
 
 
-def _fsdp_exchanges(one: BackwardPass) -> list[_Planned]:
+def _fsdp_exchanges(one: BackwardPass, gathered_share: float) -> list[_Planned]:
     """Each block's weights are fetched while the block before it computes, in the forward and the backward pass."""
     block_bytes = max(one.nbytes / _FSDP_BLOCKS, _FIRST_BUCKET_BYTES)
     blocks = _buckets(one, block_bytes, block_bytes)  # in the order of the backward pass
@@ -101,7 +130,7 @@ def _fsdp_exchanges(one: BackwardPass) -> list[_Planned]:
     planned = []
     previous_start = one.forward
     for block, start in zip([*reversed(blocks), *blocks], starts, strict=True):
-        planned.append(_Planned("all_gather", block.nbytes, previous_start - 1, start))
+        planned.append(_Planned("all_gather", gathered_share * block.nbytes, previous_start - 1, start))
         previous_start = start
     return planned + [_Planned("reduce_scatter", block.nbytes, block.ready, one.last + 1) for block in blocks]
 
@@ -122,7 +151,7 @@ def _sharded(graph: WorkGraph, gpus: int) -> WorkGraph:
 
 
 def _with_exchanges(graph: WorkGraph, planned: list[_Planned], gpus: int) -> WorkGraph:
-    """On a stream of their own. Tensors are copied into a collective's buffer or out of it; under DDP both."""
+    """On a stream of their own."""
     nodes = list(graph.nodes)
     stream = 1 + max(node.stream for node in nodes)
     ids = graph.new_ids()
@@ -141,10 +170,6 @@ def _with_exchanges(graph: WorkGraph, planned: list[_Planned], gpus: int) -> Wor
             gap_us=0.0,
         )
         added[awaited].append(collective)
-
-        copies = 2 if one.collective == "all_reduce" else 1
-        copied_bytes = nodes[position].copied_bytes + copies * _COPY_PASSES * one.nbytes
-        nodes[position] = structs.replace(nodes[position], copied_bytes=copied_bytes)
         if one.after < one.needed_by < len(nodes):
             user = nodes[one.needed_by]
             nodes[one.needed_by] = structs.replace(user, after=(*user.after, collective.id))

@@ -14,8 +14,8 @@ from kerbitat.simulate.what_if.precision import in_precision
 
 Pass = Callable[[WorkGraph, Scenario], WorkGraph]
 
-# Autocast's casts grow with the batch and are fused. A collective is launched with the node before it.
-PASSES: tuple[Pass, ...] = (in_precision, at_batch, fused, as_cuda_graph, at_host_speed, on_several_gpus)
+# Autocast's casts grow with the batch, FSDP drops those of the weights, and those that are left are fused.
+PASSES: tuple[Pass, ...] = (in_precision, at_batch, on_several_gpus, fused, as_cuda_graph, at_host_speed)
 
 
 def graph_as_run(profile: Profile) -> WorkGraph:

@@ -15,7 +15,7 @@ from kerbitat.simulate.what_if.attention_layout import with_reordering, without_
 from kerbitat.simulate.what_if.autocast import with_autocast
 from kerbitat.simulate.what_if.batch import HOST_SIGMA
 from kerbitat.simulate.what_if.dropped_copies import without_copies
-from kerbitat.simulate.what_if.dtypes import FLOAT32, is_cast_between_floats, is_matrix_work, replace_half_dtypes
+from kerbitat.simulate.what_if.dtypes import FLOAT32, has_half_matrix_work, is_cast_between_floats, replace_half_dtypes
 
 # Log-scale errors of device time, measured against real runs (docs/choosing.md).
 _SIGMA_OF_AUTOCAST = 0.13
@@ -31,8 +31,7 @@ def in_precision(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
         )
     precision = PRECISIONS[scenario.precision]
     is_half = precision.dtype in HALF_DTYPES
-    operands = (tensor for call in graph.calls if is_matrix_work(call) for tensor in inputs_of(call))
-    was_half = any(tensor.dtype in HALF_DTYPES and not tensor.on_host for tensor in operands)
+    was_half = has_half_matrix_work(graph)
 
     if is_half == was_half:
         graph = replace_half_dtypes(graph, precision.dtype)

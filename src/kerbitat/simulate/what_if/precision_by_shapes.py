@@ -17,10 +17,10 @@ from kerbitat.record import Allocation, Call, Tensor
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.graph import NO_NODE, Node, WorkGraph
 from kerbitat.simulate.memory.measured import with_peak_rescaled
-from kerbitat.simulate.shapes import tensors_of
 from kerbitat.simulate.what_if.dtypes import (
     FLOAT32,
     floats_of,
+    has_wide_weights,
     is_cast_between_floats,
     is_matrix_work,
     replace_half_dtypes,
@@ -146,18 +146,13 @@ def without_autocast(graph: WorkGraph) -> WorkGraph:
     is_cast = cache(is_cast_between_floats)
     casts = {node.id: node for node in graph.nodes if node.call and is_cast(node.call)}
     if graph.is_peak_measured:
-        graph = with_peak_rescaled(graph, activations=2.0, state=1.0 if _has_wide_weights(graph) else 2.0)
+        graph = with_peak_rescaled(graph, activations=2.0, state=1.0 if has_wide_weights(graph) else 2.0)
     else:
         forward_casts = {node.id for node in casts.values() if node.phase == "forward"}
         allocations = [one for one in graph.allocations if one.batched or one.first_op not in forward_casts]
         graph = replace(graph, allocations=allocations)
     graph = replace_half_dtypes(graph, FLOAT32)
     return replace(graph, nodes=[_not_launched(node) if node.id in casts else node for node in graph.nodes])
-
-
-def _has_wide_weights(graph: WorkGraph) -> bool:
-    tensors = (tensor for call in graph.calls for tensor in tensors_of(call))
-    return any(one.dtype == FLOAT32 and len(one.shape) > 1 and one.shape in graph.weight_shapes for one in tensors)
 
 
 def _not_launched(node: Node) -> Node:

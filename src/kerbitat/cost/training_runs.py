@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-CONSTANTS_FILE = Path(__file__).parents[1] / "constants.json"
+CONSTANTS_FILE = Path(__file__).with_suffix(".json")
 
 Constants = Mapping[str, float]
 
