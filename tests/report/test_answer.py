@@ -53,9 +53,8 @@ def test_warnings_are_shown_with_the_weightiest_first():
     assert search.warnings_by_cluster([smaller, estimated]) == ["16 × H100 SXM: Far off.", "A remark."]
 
 
-@pytest.mark.parametrize(("named_batch", "expected"), [(None, "net, batch 32"), (32, "net"), (4, "net, batch 32")])
-def test_the_subject_gives_the_batch_unless_the_name_does(named_batch, expected):
-    assert subject(structs.replace(forecast_of(batch=32), source="net"), named_batch) == expected
+def test_the_subject_gives_the_batch():
+    assert subject(structs.replace(forecast_of(batch=32), source="net")) == "net, batch 32"
 
 
 def timing(name, ms, status="passed", check="outputs"):

@@ -14,6 +14,7 @@ from kerbitat import KerbitatError, Profile, load, predict, predict_all
 from kerbitat.gpus import catalogue, current
 from kerbitat.prediction.breakdown import _pooled
 from tests.simulate.building import EXAMPLES, SOURCE, Trace, dry, gpu_bound, host_bound, mm, relu, training
+from tests.snapshot.cases import profile_of
 
 EVENTS = st.lists(
     st.tuples(
@@ -176,3 +177,13 @@ def test_arithmetic_gains_least_from_more_bandwidth():
 
 def test_a_traces_numbered_modules_share_a_row():
     assert _pooled(["ViT_0.ViTLayer_3.Linear_17", "ViT_0.ViTLayer_4.Linear_23"]) == ["ViTLayer_*.Linear_*"] * 2
+
+
+@pytest.mark.parametrize("source", ["dry_llama_bf16", "gpt2_compiled"])
+def test_a_gpus_answer_does_not_depend_on_the_other_targets(source):
+    together = predict_all(profile_of(source), ["H100", "T4"])
+    assert together[0].moved_bytes < together[1].moved_bytes  # The T4 has no fused attention in bf16.
+    for one in together:
+        alone = predict(profile_of(source), one.gpu)
+        for figure in ("step_ms", "high_ms", "flops", "moved_bytes"):
+            assert getattr(one, figure) == pytest.approx(getattr(alone, figure))

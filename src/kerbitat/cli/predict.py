@@ -175,9 +175,8 @@ def command(
             **options,
         )
     focus = forecasting.focus_of(forecast, targets, prefers_recorded=in_depth)
-    named_batch = profile.batch if kind == "model" else None
-    blocks = report.blocks(forecast, focus, top or _TOP, named_batch)
-    page = html_report("predict", forecast, focus, named_batch)
+    blocks = report.blocks(forecast, focus, top or _TOP)
+    page = html_report("predict", forecast, focus)
     try:
         deliver(forecast, blocks, as_json=as_json, csv=csv, table=report.table(forecast), html=html, page=page)
     finally:

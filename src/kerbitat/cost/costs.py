@@ -18,8 +18,8 @@ Bools = NDArray[np.bool_]
 BASES = ("measured", "modelled", "fallback")
 MEASURED, MODELLED, FALLBACK = range(len(BASES))
 
-_FOR_EACH_GPU = ("time_us", "memory_share", "launches", "tensor_cores")
-_FOR_ALL_GPUS = ("flops", "nbytes", "family", "basis")
+_FOR_EACH_GPU = ("time_us", "memory_share", "launches", "tensor_cores", "flops", "nbytes")
+_FOR_ALL_GPUS = ("family", "basis")
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Costs:
     memory_share: Floats  # [G, N] the part of that time that faster DRAM would shorten, 0 to 1
     launches: Floats  # [G, N] kernels that the item launches; 0 for a view
     tensor_cores: Bools  # [G, N]
-    flops: Floats
-    nbytes: Floats
+    flops: Floats  # [G, N] A GPU that lacks a fused kernel does other work.
+    nbytes: Floats  # [G, N]
     family: Ints  # index into FAMILIES
     basis: Ints  # index into BASES
     op_number: Ints  # the same for items that are runs of one op
@@ -52,8 +52,8 @@ def costs_of_times(time_us: Floats, family: str, basis: int, memory_share: float
         memory_share=np.full(time_us.shape, memory_share),
         launches=np.ones(time_us.shape),
         tensor_cores=np.zeros(time_us.shape, bool),
-        flops=np.zeros(count),
-        nbytes=np.zeros(count),
+        flops=np.zeros(time_us.shape),
+        nbytes=np.zeros(time_us.shape),
         family=np.full(count, FAMILIES.index(family)),
         basis=np.full(count, basis),
         op_number=np.arange(count),

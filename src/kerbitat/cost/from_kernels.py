@@ -29,7 +29,7 @@ class WhatIf(NamedTuple):
 
 
 class _Rescaled(NamedTuple):
-    """Arrays are [G, groups], or [groups] for the last two."""
+    """Arrays are [G, groups]."""
 
     ratio: Floats  # of the target's time to the measured one
     memory_share: Floats
@@ -70,8 +70,8 @@ def cost_from_kernels(
         memory_share=rescaled.memory_share[:, group],
         launches=np.broadcast_to(1.0, (len(gpus), len(kernels))),
         tensor_cores=rescaled.tensor_cores[:, group] > 0,
-        flops=np.where(has_shapes, rescaled.flops, 0.0)[group] * share_of_run,
-        nbytes=np.where(has_shapes, rescaled.nbytes, counted_bytes)[group] * share_of_run,
+        flops=np.where(has_shapes, rescaled.flops, 0.0)[:, group] * share_of_run,
+        nbytes=np.where(has_shapes, rescaled.nbytes, counted_bytes)[:, group] * share_of_run,
         family=np.array([FAMILIES.index(family) for family in families], dtype=int)[group],
         basis=np.where(is_guessed, FALLBACK, MEASURED)[group],
         op_number=group,
@@ -109,7 +109,7 @@ def _rescale(groups: KernelGroups, recorded_on: Target, gpus: Sequence[Gpu], set
     on_source = table.price(source_rows, [source]).rooflines
     anchor = anchor_to(on_source, np.log(groups.median_us)[None], parameters["anchor.doubt"][network], np)
 
-    ratio, memory_share, tensor_cores = np.zeros((3, len(gpus), len(pairs)))
+    ratio, memory_share, tensor_cores, flops, nbytes = np.zeros((5, len(gpus), len(pairs)))
     for alike, keeps_kernels, rows in targets:
         priced = table.price(rows, alike.gpus)
         # A kernel known only by its name is all measurement: there is no estimate to fall back towards.
@@ -120,7 +120,9 @@ def _rescale(groups: KernelGroups, recorded_on: Target, gpus: Sequence[Gpu], set
         ratio[alike.positions] = total_us / groups.median_us
         memory_share[alike.positions] = terms_us.dram / total_us
         tensor_cores[alike.positions] = priced.tensor_cores
-    return _Rescaled(ratio, memory_share, tensor_cores, priced.flops, priced.nbytes)
+        flops[alike.positions] = priced.flops
+        nbytes[alike.positions] = priced.nbytes
+    return _Rescaled(ratio, memory_share, tensor_cores, flops, nbytes)
 
 
 def _notices(

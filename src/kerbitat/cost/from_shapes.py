@@ -25,7 +25,7 @@ def cost_from_shapes(calls: Sequence[Call], gpus: Sequence[Gpu], settings: Setti
     table = PartTable()
     rows_by_group = _add_parts(table, ops, groups, settings)
 
-    time_us, dram_us, launches, tensor_cores = np.zeros((4, len(gpus), len(ops)))
+    time_us, dram_us, launches, tensor_cores, flops, nbytes = np.zeros((6, len(gpus), len(ops)))
     notices: list[list[Notice]] = [[] for _ in gpus]
     precisions = precisions_of(numbers)
     for group, rows_by_op in zip(groups, rows_by_group, strict=True):
@@ -35,6 +35,8 @@ def cost_from_shapes(calls: Sequence[Call], gpus: Sequence[Gpu], settings: Setti
         dram_us[group.positions] = terms_us.dram
         launches[group.positions] = np.where(priced.launches > 0, np.maximum(1, np.round(priced.launches)), 0)
         tensor_cores[group.positions] = priced.tensor_cores
+        flops[group.positions] = priced.flops
+        nbytes[group.positions] = priced.nbytes
         about_attention = attention_notices(numbers, Target(group.gpus[0], settings), group.gpus)
         for position, gpu, more in zip(group.positions, group.gpus, about_attention, strict=True):
             notices[position] = precision_notices(precisions, gpu) + more
@@ -49,8 +51,8 @@ def cost_from_shapes(calls: Sequence[Call], gpus: Sequence[Gpu], settings: Setti
         memory_share=(dram_us / np.maximum(time_us, _SHORTEST_US))[:, op_of_call],
         launches=launches[:, op_of_call],
         tensor_cores=tensor_cores[:, op_of_call] > 0,
-        flops=priced.flops[op_of_call],
-        nbytes=(priced.nbytes + [op.transferred_bytes for op in ops])[op_of_call],
+        flops=flops[:, op_of_call],
+        nbytes=(nbytes + [op.transferred_bytes for op in ops])[:, op_of_call],
         family=np.array([FAMILIES.index(op.family) for op in ops], dtype=int)[op_of_call],
         basis=np.array([FALLBACK if op.is_guessed else MODELLED for op in ops], dtype=int)[op_of_call],
         op_number=op_of_call,

@@ -94,7 +94,7 @@ def causes(source: Gpu | None, target: Gpu, costs: Costs, row: int) -> Causes:
     is_other_architecture = source.compute_capability != target.compute_capability
     exposure = 1.0 if is_other_architecture else distance**0.5  # Between GPUs that are much alike, errors cancel.
     familiarity = np.minimum(familiarity, _familiarity(model(), source))
-    shapeless_share = shares[costs.nbytes == 0].sum()
+    shapeless_share = shares[costs.nbytes[row] == 0].sum()
     return Causes(
         distance=distance,
         other_architecture=float(is_other_architecture),

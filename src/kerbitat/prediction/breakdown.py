@@ -92,7 +92,7 @@ def _tensor_peak_tflops(priced: PricedStep, index: int) -> float:
     flops_by_call: Counter[Call] = Counter()
     for item in np.flatnonzero(costs.tensor_cores[index]).tolist():
         if call := priced.graph.nodes[item].call:
-            flops_by_call[call] += costs.flops[item]
+            flops_by_call[call] += costs.flops[index, item]
     if not flops_by_call:
         return 0.0
     heaviest = max(flops_by_call, key=flops_by_call.__getitem__)
@@ -150,9 +150,9 @@ class _Items:
             "idle_us": _idle_before_us(priced, occupied_us),
             "recorded_us": np.zeros_like(time_us) if priced.recorded_us is None else priced.recorded_us,
             "launches": costs.launches[index],
-            "flops": costs.flops,
-            "tensor_flops": costs.flops * costs.tensor_cores[index],
-            "moved_bytes": costs.nbytes,
+            "flops": costs.flops[index],
+            "tensor_flops": costs.flops[index] * costs.tensor_cores[index],
+            "moved_bytes": costs.nbytes[index],
         }
 
     def parts(self, name_of_item: list[str]) -> list[Part]:

@@ -59,8 +59,8 @@ def times_of(priced: PricedStep) -> StepTimes:
         us_by_bound=_us_by_bound(priced, timing.end_us),
         us_by_basis=costs.time_us @ has_basis,
         launches=costs.launches.sum(axis=1),
-        flops=each_gpu * costs.flops.sum(),
-        moved_bytes=each_gpu * costs.nbytes.sum(),
+        flops=costs.flops.sum(axis=1),
+        moved_bytes=costs.nbytes.sum(axis=1),
     )
 
 

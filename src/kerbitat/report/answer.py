@@ -8,11 +8,10 @@ from kerbitat.report import units
 _LIMITS = {"host": "the host", "data": "the data loader"}  # the bounds that no GPU lifts
 
 
-def subject(forecast: Forecast, named_batch: int | None = None) -> str:
-    """`named_batch` is the batch that the source's name gives already, as a model's does."""
+def subject(forecast: Forecast) -> str:
     first = forecast.predictions[0]
     words = []
-    if first.batch is not None and first.batch != named_batch:
+    if first.batch is not None:
         words.append(f"batch {first.batch:,}")
     if first.gpus > 1:
         words.append(f"on {first.gpus:,} GPUs")

@@ -16,10 +16,10 @@ _BASES = {"measured": "scaled from measurements", "modelled": "modelled from sha
 _LEAST_SHARE = 0.001  # less would read as 0.0%
 
 
-def blocks(forecast: Forecast, focus: Prediction, top: int, named_batch: int | None = None) -> list[Block]:
+def blocks(forecast: Forecast, focus: Prediction, top: int) -> list[Block]:
     """`focus` is the prediction to explain, and `top` the length of each list in its breakdown."""
     said: list[Block] = [
-        Heading(answer.subject(forecast, named_batch)),
+        Heading(answer.subject(forecast)),
         table(forecast),
         _picks(forecast),
         Notes(advice(forecast.choice)),

@@ -53,4 +53,4 @@ class Recipe:
         return PRECISIONS[self.precision.removeprefix(_PURE)].dtype
 
     def title(self, model: str, size: str, stage: str = "inference") -> str:
-        return f"{model} {'training' if self.train else stage}, {self.precision}, batch {self.batch}, {size}"
+        return f"{model} {'training' if self.train else stage}, {self.precision}, {size}"

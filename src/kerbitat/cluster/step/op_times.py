@@ -40,6 +40,7 @@ class OpTimes:
         if (costs.basis == BASES.index("fallback")).any():
             raise InputError("A layer of this job is too large to price. Lower its micro_batch or its sequence.")
         only_gpu = 0
-        priced = OpCosts(costs.time_us[only_gpu], costs.memory_share[only_gpu], costs.flops, costs.nbytes)
+        by_gpu = costs.time_us, costs.memory_share, costs.flops, costs.nbytes
+        priced = OpCosts(*(figures[only_gpu] for figures in by_gpu))
         self._known.update(zip(calls, np.column_stack(priced).tolist(), strict=True))
         self.notices = distinct(self.notices + costs.notices[only_gpu])

@@ -35,7 +35,7 @@ def with_work(profile: Profile, gpu: gpus.Gpu | None) -> list[Launch]:
     for kernel in profile.kernels:
         op_us[kernel.op] += kernel.duration_us
     shares = [kernel.duration_us / (op_us[kernel.op] or 1.0) for kernel in profile.kernels]
-    return list(map(Launch, profile.kernels, costs.flops.tolist(), costs.nbytes.tolist(), of_library_op, shares))
+    return list(map(Launch, profile.kernels, costs.flops[0].tolist(), costs.nbytes[0].tolist(), of_library_op, shares))
 
 
 def _mean(group: list[Launch], value: Callable[[Launch], float | None]) -> float | None:

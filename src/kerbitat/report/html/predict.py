@@ -19,7 +19,7 @@ from kerbitat.report.html.page import Card, Page, Section, in_range
 _SIZES_EACH_SIDE = 4  # of the peak, in the chart of memory
 
 
-def page(forecast: Forecast, focus: Prediction | None, named_batch: int | None = None) -> Page:
+def page(forecast: Forecast, focus: Prediction | None) -> Page:
     """`focus` is the prediction to explain."""
     rows, job = forecast.rows(), answer.job_of(forecast)
     if forecast.decode:
@@ -45,7 +45,7 @@ def page(forecast: Forecast, focus: Prediction | None, named_batch: int | None =
     lead = [*advice(forecast.choice), " ".join([f"{answer.origin(forecast)}.", *texts(caveats)])]
     warnings = texts(notice for notice in forecast.notices if notice not in caveats)
     cards = _cards(forecast, job)
-    subject = answer.subject(forecast, named_batch)
+    subject = answer.subject(forecast)
     return Page("Prediction", subject, answer.answer(forecast), lead, cards, warnings, sections)
 
 

@@ -47,7 +47,7 @@ def cost_of_kernels(graph: WorkGraph, baseline: Baseline, gpus: list[Gpu], scena
     sigmas = device_sigmas(source, gpus, costs)
     time_us = costs.time_us * baseline.factor
 
-    shaped_op = np.where(costs.flops > 0, [node.recorded_op for node in nodes], -1)
+    shaped_op = np.where(costs.flops[0] > 0, [node.recorded_op for node in nodes], -1)
     sharing = Sharing(replay.step, replay.stream, replay.lane, shaped_op)
     if len(sharing.items):
         time_us[:, sharing.items] *= sharing.stretch(source.sms, np.array([gpu.sms for gpu in gpus], float)).T
@@ -62,7 +62,7 @@ def cost_of_kernels(graph: WorkGraph, baseline: Baseline, gpus: list[Gpu], scena
 
 def _about_kept_precision(costs: Costs) -> list[Notice]:
     """Matrix work that is priced by its kernels' names cannot be priced in another type."""
-    is_kept = costs.is_of(*LIBRARY_FAMILIES) & (costs.flops == 0)
+    is_kept = costs.is_of(*LIBRARY_FAMILIES) & (costs.flops[0] == 0)
     share = float(costs.time_us[0, is_kept].sum() / costs.time_us[0].sum())
     families = [FAMILIES[family] for family in np.unique(costs.family[is_kept])]
     return [_KEPT_PRECISION(share=share, families=", ".join(families))] if share > _NOTABLY_KEPT else []
@@ -74,7 +74,7 @@ def _grown(costs: Costs, nodes: list[Node]) -> tuple[Costs, float]:
     if (growth == 1).all():
         return costs, 0.0
     has_shapes = np.array([bool(node.call and any(node.call.tensors)) and node.lane == COMPUTE for node in nodes])
-    is_repriced = has_shapes & (costs.nbytes > 0)
+    is_repriced = has_shapes & (costs.nbytes[0] > 0)
     grows = (growth != 1) & ~is_repriced
     fixed_us = np.minimum(costs.time_us, _FIXED_US)
     time_us = np.where(grows, fixed_us + (costs.time_us - fixed_us) * growth, costs.time_us)
