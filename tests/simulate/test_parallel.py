@@ -21,10 +21,9 @@ def collectives(prediction):
 
 def test_ddp_hides_all_but_the_last_bucket_behind_the_backward_pass():
     alone, spread = predict(training(), SOURCE), predict(training(), SOURCE, gpus=8)
-    bucket_us = float(collective_us("all_reduce", LAYER_BYTES, 8, fabric_of(find(SOURCE))))
-    assert [span.duration_us for span in collectives(spread)] == pytest.approx(
-        [bucket_us * (1 + fitted()["hidden_share"])] * 8
-    )
+    undisturbed_us = float(collective_us("all_reduce", LAYER_BYTES, 8, fabric_of(find(SOURCE))))
+    bucket_us = undisturbed_us * (1 + fitted()["hidden_share"])
+    assert [span.duration_us for span in collectives(spread)] == pytest.approx([bucket_us] * 8)
     assert spread.ms_by_bound["communication"] == pytest.approx(bucket_us / 1e3, rel=0.05)
     assert alone.step_ms + bucket_us / 1e3 < spread.step_ms < alone.step_ms + 8 * bucket_us / 1e3
 
