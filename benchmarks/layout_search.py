@@ -9,11 +9,12 @@ from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
+from kerbitat.cluster.step.constants import fitted
+
 from kerbitat import estimate, search
 from kerbitat.cluster.job.tables import read_job
 from kerbitat.cluster.searching.space import Space
 from kerbitat.cluster.step.candidates import candidates_of
-from kerbitat.cluster.step.constants import fitted
 from kerbitat.cluster.step.memory import memory_of
 from kerbitat.cluster.step.op_times import OpTimes
 from kerbitat.cluster.step.timing import timing_of

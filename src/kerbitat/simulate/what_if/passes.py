@@ -6,11 +6,11 @@ from kerbitat.record import Profile
 from kerbitat.simulate.graph import WorkGraph
 from kerbitat.simulate.lowering import graph_of
 from kerbitat.simulate.scenario import Scenario
-from kerbitat.simulate.what_if.batch import at_batch
-from kerbitat.simulate.what_if.fusion import fused
+from kerbitat.simulate.what_if.batch.rewrite import at_batch
+from kerbitat.simulate.what_if.fusion.rewrite import fused
 from kerbitat.simulate.what_if.host import as_cuda_graph, at_host_speed
-from kerbitat.simulate.what_if.parallel import on_several_gpus
-from kerbitat.simulate.what_if.precision import in_precision
+from kerbitat.simulate.what_if.parallel.rewrite import on_several_gpus
+from kerbitat.simulate.what_if.precision.rewrite import in_precision
 
 Pass = Callable[[WorkGraph, Scenario], WorkGraph]
 

@@ -10,12 +10,12 @@ from kerbitat.precision import HALF_DTYPES, PRECISIONS, TF32
 from kerbitat.simulate.graph import WorkGraph
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.shapes import inputs_of
-from kerbitat.simulate.what_if import precision_by_shapes
-from kerbitat.simulate.what_if.attention_layout import with_reordering, without_reordering
-from kerbitat.simulate.what_if.autocast import with_autocast
-from kerbitat.simulate.what_if.batch import HOST_SIGMA
+from kerbitat.simulate.what_if.batch.rewrite import HOST_SIGMA
 from kerbitat.simulate.what_if.dropped_copies import without_copies
 from kerbitat.simulate.what_if.dtypes import FLOAT32, has_half_matrix_work, is_cast_between_floats, replace_half_dtypes
+from kerbitat.simulate.what_if.precision import by_shapes
+from kerbitat.simulate.what_if.precision.attention_layout import with_reordering, without_reordering
+from kerbitat.simulate.what_if.precision.autocast import with_autocast
 
 # Log-scale errors of device time, measured against real runs (docs/choosing.md).
 _SIGMA_OF_AUTOCAST = 0.13
@@ -38,9 +38,9 @@ def in_precision(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
     elif graph.follows_data:
         graph = with_autocast(without_reordering(graph), precision.dtype) if is_half else _without_autocast(graph)
     elif is_half:
-        graph = precision_by_shapes.with_autocast(graph, precision.dtype)
+        graph = by_shapes.with_autocast(graph, precision.dtype)
     else:
-        graph = precision_by_shapes.without_autocast(graph)
+        graph = by_shapes.without_autocast(graph)
 
     if is_half:
         how = f"autocast to {precision.name}"

@@ -21,9 +21,9 @@ from kerbitat.precision import FP16
 from kerbitat.record import Call, Tensor
 from kerbitat.simulate.graph import Node, WorkGraph
 from kerbitat.simulate.shapes import inputs_of
-from kerbitat.simulate.what_if.autocast_memory import Copy, allocations_under_autocast
-from kerbitat.simulate.what_if.autocast_policies import ADD, is_skipped, policies_of
 from kerbitat.simulate.what_if.dtypes import AUTOCAST_DTYPES, FLOAT32, retyped
+from kerbitat.simulate.what_if.precision.autocast_memory import Copy, allocations_under_autocast
+from kerbitat.simulate.what_if.precision.autocast_policies import ADD, is_skipped, policies_of
 
 _SKIPPED = NoticeKind(
     "autocast_skips_matrix_work",

@@ -16,7 +16,7 @@ from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.scenario import Scenario
 from kerbitat.simulate.what_if.dropped_copies import without_copies
 from kerbitat.simulate.what_if.dtypes import has_half_matrix_work, has_wide_weights, is_cast_between_floats
-from kerbitat.simulate.what_if.gradients import BackwardPass, exchanged_passes
+from kerbitat.simulate.what_if.parallel.gradients import BackwardPass, exchanged_passes
 
 # DistributedDataParallel's defaults
 _BUCKET_BYTES = 25 * 2**20

@@ -14,9 +14,9 @@ from kerbitat.simulate.engine import COMMUNICATION
 from kerbitat.simulate.graph import Node, WorkGraph, resized
 from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.scenario import Scenario
-from kerbitat.simulate.what_if import batch_by_data
-from kerbitat.simulate.what_if.batch_by_shapes import Rebatch
-from kerbitat.simulate.what_if.growth import Growth
+from kerbitat.simulate.what_if.batch import by_data
+from kerbitat.simulate.what_if.batch.by_shapes import Rebatch
+from kerbitat.simulate.what_if.batch.growth import Growth
 
 # Log-scale errors, measured against real runs (docs/choosing.md).
 _SIGMA_PER_DOUBLING = 0.035
@@ -36,7 +36,7 @@ def at_batch(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
         return graph
     if not old:
         raise InputError("The recording does not show its batch size. State it with --recorded-batch.")
-    rebatched = batch_by_data.rebatched if graph.follows_data else _rebatched_by_shapes
+    rebatched = by_data.rebatched if graph.follows_data else _rebatched_by_shapes
     graph = replace(rebatched(graph, Growth(old, new)), batch=new)
     graph = graph.doubted(_SIGMA_PER_DOUBLING * abs(log2(new / old)), 0.0 if scenario.precision else HOST_SIGMA)
     if old == 1:

@@ -16,7 +16,7 @@ from kerbitat.ops.spec import BatchAxis
 from kerbitat.record import Allocation, Call, Tensor
 from kerbitat.simulate.graph import NO_NODE, Node, WorkGraph, resized
 from kerbitat.simulate.shapes import Shape, inputs_of, with_tensors
-from kerbitat.simulate.what_if.growth import Growth
+from kerbitat.simulate.what_if.batch.growth import Growth
 
 _MODEL_STATE = ("weights", "gradients", "optimizer")
 

@@ -11,7 +11,7 @@ from kerbitat.ops import arguments_of
 from kerbitat.ops.spec import Arguments, BatchAxis
 from kerbitat.record import Call, Tensor, Value
 from kerbitat.simulate.shapes import Shape
-from kerbitat.simulate.what_if.growth import Growth
+from kerbitat.simulate.what_if.batch.growth import Growth
 
 Axes = dict[int, int | None]  # the batch's axis, by the position of an argument; None: it has none
 _OUTPUTS = -1  # their position

@@ -11,7 +11,7 @@ from kerbitat.ops.builtin.views import ALIAS
 from kerbitat.record import Allocation, Call, make_call
 from kerbitat.simulate.graph import NO_NODE, WorkGraph
 from kerbitat.simulate.scenario import Scenario
-from kerbitat.simulate.what_if.fusion_plan import FusedKernel, FusionPlan
+from kerbitat.simulate.what_if.fusion.plan import FusedKernel, FusionPlan
 
 _ABSORBED = Call(ALIAS)
 _ESTIMATED = NoticeKind(

@@ -1,0 +1,1 @@
+"""Another batch size. `rewrite.py` holds the pass."""

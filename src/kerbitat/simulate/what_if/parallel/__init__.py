@@ -1,0 +1,1 @@
+"""Data parallelism, added to one GPU's step. `rewrite.py` holds the pass."""

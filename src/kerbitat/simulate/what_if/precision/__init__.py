@@ -1,0 +1,1 @@
+"""Another precision. `rewrite.py` holds the pass."""
