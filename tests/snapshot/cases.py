@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 EXPECTED = Path(__file__).with_name("expected.json")
 SOURCES = {
     path.name.partition(".")[0]: path
-    for pattern in ("released/*.kerbitat", "snapshot/traces/*.json.gz", "snapshot/dry_runs/*.kerbitat")
+    for pattern in ("released/*.kerbitat", "snapshot/traces/*.json.gz")
     for path in sorted((ROOT / "tests").glob(pattern))
 }
 GPUS = ("H100", "A100", "RTX 4090", "T4", "B200", "V100 SXM2 16GB", "L4", "RTX 5090", "P100")

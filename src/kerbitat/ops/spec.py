@@ -17,7 +17,7 @@ FAMILIES: tuple[str, ...] = get_args(Family)
 LIBRARY_FAMILIES = ("gemm", "convolution", "attention", "rnn")  # those whose kernels change with the GPU
 
 # The kinds of op whose time on the host is fitted apart. An op that launches nothing counts as a view.
-HostKind = Literal["launch", "cast", "gemm", "convolution", "attention", "rnn", "norm", "batch_norm", "list"]
+HostCost = Literal["launch", "cast", "gemm", "convolution", "attention", "rnn", "norm", "batch_norm", "list"]
 
 
 class Autocast(Enum):
@@ -72,7 +72,15 @@ MemoryRule = Callable[["Arguments", Target], int]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OpSpec:
-    """All that is known of one op. The defaults are those of an op of which nothing is."""
+    """All that is known of one op. The defaults are those of an op of which nothing is.
+
+    An argument's name is for the entry's own rules, except for these, which the simulator looks for:
+
+    - `input`: its leading size votes on the batch size if `shows_batch` is set, as an RNN's `state` does;
+    - `input` and `other`: the two matrices, where `batch_axis` is MATMUL;
+    - `bias`: a matmul that adds one is taken to be a layer with weights, even in backward;
+    - `non_blocking`: if it is true, the host does not wait for the copy.
+    """
 
     arguments: str = ""  # their names, in the order of the op's schema and as far as they are read; "_" skips one
     is_backward: bool = False
@@ -90,7 +98,7 @@ class OpSpec:
     blas_libraries: tuple[str, ...] = ()  # Each keeps a workspace for good once it has been used.
 
     # On the host
-    host: HostKind = "launch"
+    host: HostCost = "launch"
     waits_for_gpu: bool = False
 
     # Under what-ifs
@@ -109,7 +117,11 @@ class OpSpec:
 
 
 class Arguments:
-    """A call's arguments by name. A method that returns no None raises NoShapesError for what was not recorded."""
+    """A call's arguments by name.
+
+    For an argument that was not recorded, `optional_tensor` and `value` give None and `tensors` nothing. The others
+    raise NoShapesError, unless they are given a default.
+    """
 
     __slots__ = ("call", "spec")
 

@@ -6,7 +6,8 @@ For item i, which the host launches after `issue[i]` of its own work and which h
     end[i]      = max(launched[i], end of the item before on its stream, ends of the items it waits for) + occupied[i]
 
 `held` is how long the host has waited so far, for a result or for room in the launch queue. Along a run of items on
-one stream, both `held` and `end` are running maxima, which numpy works out for many cases at once.
+one stream, both `held` and `end` are running maxima, which numpy works out for many cases at once. A case is one
+target GPU with one speed of the host.
 """
 
 from dataclasses import dataclass, field, replace
@@ -40,10 +41,10 @@ class Schedule:
     host_us: float  # and until the step returns
     gap_us: Floats  # idle time before each kernel of the item, even when it is next in the queue
     stream: Ints
-    lane: Ints
+    lane: Ints  # Playback ignores it: items on different streams overlap freely.
     slots: Floats  # places that the item takes in the launch queue
     after: dict[int, list[int]] = field(default_factory=dict)  # the items on other streams that an item waits for
-    waits: list[Wait] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)  # in the order of `before`
     pipelined: bool = False  # the next step starts while the GPU still works on this one
 
     def __len__(self) -> int:
@@ -70,6 +71,8 @@ class Schedule:
         """Ranges of items within which nothing is waited for but the item before and items of earlier runs."""
         stream_changes = np.flatnonzero(np.diff(self.stream)) + 1
         cuts = {0, len(self), *stream_changes.tolist(), *self.after, *(wait.before for wait in self.waits)}
+        # A launch may wait for room in the queue, which an earlier item makes by ending. Cut at least once in each
+        # queue's length, so that this item lies in an earlier run.
         cut = 0
         while cut < len(self):
             first_held_by_this_run = int(np.searchsorted(self.makes_room, cut))

@@ -4,7 +4,13 @@ A trace and a dry run both become one. Each what-if turns a graph into another, 
 both read from the last of them.
 
 Nodes stand in the order in which the host launches them. Whatever refers to a node does so by its `id`, so that a pass
-can put new nodes anywhere. No pass takes one out: it leaves a node that launches nothing.
+can put new nodes anywhere. These hold for every graph:
+
+- The ids are 0 to n - 1, in any order. So no pass takes a node out: it leaves one that launches nothing, by making its
+  call a view or, for a recorded kernel, its `share` zero.
+- Every node has a kernel, an exchange or a call.
+- A trace's kernels keep their number and their order among themselves.
+- A node only waits for nodes that stand before it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,13 +60,13 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     kernel: Kernel | None = None
     recorded_op: int = -1  # The kernels of one op share this index into `Profile.ops`.
     exchange: Exchange | None = None
-    growth: float = 1.0  # of a kernel's work, which counts where its call does not tell
-    share: float = 1.0  # the part of the work that is left to this GPU; with none, it is not launched
+    growth: float = 1.0  # of a recorded kernel's work: the factor on its time, if its call has no shapes to tell
+    share: float = 1.0  # of its device time, which is left to this GPU. The host's work stays `host_us`.
     beside_traffic: bool = False  # It shares the GPU with the collectives that a pass has added.
 
     # When it runs
     stream: int = 0
-    lane: int = COMPUTE
+    lane: int = COMPUTE  # for the breakdown; it does not change when the node runs
     after: tuple[int, ...] = ()  # the nodes on other streams that it waits for
     waits: tuple[HostWait, ...] = ()
     host_us: float | None = None  # the host's own work since the node before; None: it follows from the kind of op
@@ -124,10 +130,12 @@ class WorkGraph:
         return any(node.exchange for node in self.nodes)
 
     def new_ids(self) -> Iterator[int]:
+        """Call it once, and add those nodes before calling it again: a second call gives the same ids."""
         return count(len(self.nodes))
 
     def with_nodes_added(self, behind: Mapping[int, Sequence[Node]]) -> "WorkGraph":
         """`behind` holds the new nodes by the id of the node that they follow. NO_NODE puts them first."""
+        assert all(NO_NODE <= node_id < len(self.nodes) for node_id in behind), "new nodes must follow old ones"
         nodes = list(behind.get(NO_NODE, ()))
         for node in self.nodes:
             nodes.append(node)

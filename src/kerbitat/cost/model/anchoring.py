@@ -1,8 +1,8 @@
 """Ties the roofline to an op's measured time, so that another GPU's time is that measurement rescaled.
 
-The gap between the measured and the modelled time is shared out among the four terms as in a Kalman update:
+The residual, log(measured / modelled time), is shared out among the four terms as in a Kalman update:
 
-    log factor of term i = gap × wᵢ σᵢ² / (Σⱼ wⱼ² σⱼ² + σ_noise²)
+    log factor of term i = residual × wᵢ σᵢ² / (Σⱼ wⱼ² σⱼ² + σ_noise²)
 
 wᵢ is the term's share of the op's time, and σᵢ how far that term is usually off, which is fitted for each network.
 A slow kernel is thus mostly put down to its SMs, and not to DRAM traffic that its shapes don't call for.
@@ -33,12 +33,12 @@ def anchor_to(source: OpRooflines, log_measured_us: Array, sigmas: Array, xp: An
         total_us = sum(times_us)
         weights = [time_us / total_us for time_us in times_us]
         taken_up = sum(weight * log_factor for weight, log_factor in zip(weights, log_factors, strict=True))
-        gap = log_measured_us - xp.log(total_us) + taken_up
+        residual = log_measured_us - xp.log(total_us) + taken_up
 
         variances = [(weight * sigmas[:, term]) ** 2 for term, weight in enumerate(weights)]
         variance = sum(variances) + sigmas[:, REST] ** 2
         gains = [weight * sigmas[:, term] ** 2 / variance for term, weight in enumerate(weights)]
-        log_factors = [soft_clip(gap * gain, _LARGEST_LOG_FACTOR, xp) for gain in gains]
+        log_factors = [soft_clip(residual * gain, _LARGEST_LOG_FACTOR, xp) for gain in gains]
     log_modelled_us = xp.log(sum(source.times_us(xp, log_factors)))
     return Anchor(log_factors, log_measured_us - log_modelled_us)
 

@@ -4,10 +4,14 @@
     sm      = cycles × max(1 / sustained cycle rate of all SMs,  1 / (blocks × clock))
     dram    = (bytes × share that misses L2  +  reread bytes × share of the working set that spills) / bandwidth
     latency = launches × the latency of one × (reference clock / clock)^0.7
-    time    = repeats × ((math^p + sm^p + dram^p)^(1/p) + latency)
+    time    = repeats × (((f × math)^p + (f × sm)^p + dram^p)^(1/p) + latency)
 
-Each max is a smooth one, and p is fitted for each network. What a part asks for is its `Demand`, and what a GPU
-sustains its `Supply`. Every specification enters in a way that cannot make a better GPU slower.
+Each max is a smooth one, and p is fitted for each network. f is the GPU's factor for the op's family. What a part asks
+for is its `Demand`, and what a GPU sustains its `Supply`. Every specification enters in a way that cannot make a
+better GPU slower.
+
+The last axis of each array runs over parts. A `Supply` may have one for GPUs before it, and the terms then have it too.
+`xp` is numpy in a prediction and torch in a fit, so that both run this one code.
 
 Times are in microseconds, and a name that starts with `log_` holds a natural logarithm. The constants are chosen, and
 the parameters are fitted around them: changing one needs a refit.
@@ -23,14 +27,14 @@ from kerbitat.cost.model.smooth import TINY, Array, sigmoid, soft_max, soft_min
 # Where each quantity starts, when its correction is zero.
 _START_FLOP_OVERHEAD = 1.15  # issued FLOPs over counted ones
 _START_LAUNCH_LATENCY_US = 1.5
-_START_LOG_REREAD_SHARE = -2.0
+_START_LOG_REREAD_SHARE = -2.0  # A seventh of the bytes may be read again.
 _LOG_LARGEST_WORKING_SET = 17.0  # 24 MB: a kernel goes through a larger tensor piece by piece
 
-_MOST_WAVE_OVERHEAD = 1.1
-_LOG_NOTHING = -30.0
+_MOST_WAVE_OVERHEAD = 1.1  # on a tile's FLOPs. The correction picks a factor between 0 and this.
+_LOG_NOTHING = -30.0  # stands for the logarithm of zero
 _REFERENCE_MHZ = 1800.0
 _LATENCY_CLOCK_EXPONENT = 0.7  # Some of a launch's latency is DRAM's, which does not follow the SMs' clock.
-_WAVES_SHARPNESS = 12.0
+_WAVES_SHARPNESS = 12.0  # The greater a sharpness, the nearer a smooth max or min is to a plain one.
 _IDLE_SMS_SHARPNESS = 2.0
 _MISS_STEEPNESS = 2.5  # how quickly L2 stops helping as the bytes outgrow it
 _SPILL_STEEPNESS = 1.5
@@ -72,7 +76,7 @@ class Demand(NamedTuple):
     log_reread_bytes: Array  # which come from DRAM again unless the working set fits in L2
     log_working_set_bytes: Array
     log_latency_us: Array
-    launches: Array
+    launches: Array  # in all of its repeats. The other fields are those of one.
     repeats: Array
     sharpness: Array  # p
 

@@ -41,7 +41,7 @@ def cost_of_kernels(graph: WorkGraph, baseline: Baseline, gpus: list[Gpu], scena
     nodes = [node for node in graph.nodes if node.kernel]
     replay = baseline.replay
     source = source_gpu(baseline.profile)
-    is_changed = scenario.precision is not None or any(node.growth != 1 for node in nodes)
+    is_changed = graph.settings != baseline.profile.settings or any(_is_changed(node, baseline) for node in nodes)
     what_if = WhatIf([node.call for node in nodes], graph.settings) if is_changed else None
     costs = price_kernels(baseline.profile, replay.step.indices, source, gpus, what_if)
     sigmas = device_sigmas(source, gpus, costs)
@@ -58,6 +58,13 @@ def cost_of_kernels(graph: WorkGraph, baseline: Baseline, gpus: list[Gpu], scena
         notices += _about_kept_precision(costs)
     costs = replace(costs, notices=[[*own, *notices] for own in costs.notices])
     return costs, np.hypot(sigmas, _GROWTH_SIGMA * grown_share)
+
+
+def _is_changed(node: Node, baseline: Baseline) -> bool:
+    """Whether a pass has given a recorded kernel other work."""
+    profile = baseline.profile
+    recorded = profile.calls[profile.ops[node.recorded_op].call] if node.recorded_op >= 0 else None
+    return node.growth != 1 or (node.call is not recorded and node.call != recorded)
 
 
 def _about_kept_precision(costs: Costs) -> list[Notice]:

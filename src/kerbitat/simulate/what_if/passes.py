@@ -1,4 +1,12 @@
-"""The passes, in the order in which they run."""
+"""The passes, in the order in which they run.
+
+A pass:
+- returns a new graph and changes nothing in the one it is given, which `graph_of` keeps for the next prediction;
+- returns that same graph if the scenario does not ask for it;
+- works on a trace too, or raises an `InputError`. Only a graph that `follows_data` has `reads` and `writes`;
+- keeps the allocations in step with the calls. If `is_peak_measured`, it uses `with_peak_rescaled` for that;
+- says what it did with `explained`, and adds its own error to the range with `doubted`.
+"""
 
 from collections.abc import Callable
 
@@ -14,7 +22,7 @@ from kerbitat.simulate.what_if.precision.rewrite import in_precision
 
 Pass = Callable[[WorkGraph, Scenario], WorkGraph]
 
-# Autocast's casts grow with the batch, FSDP drops those of the weights, and those that are left are fused.
+# Precision comes first, so that later passes resize its casts, drop those of sharded weights, and fuse the rest.
 PASSES: tuple[Pass, ...] = (in_precision, at_batch, on_several_gpus, fused, as_cuda_graph, at_host_speed)
 
 

@@ -64,4 +64,4 @@ def _grown(node: Node, call: Call | None, ratio: float) -> Node:
         grows = call != node.call
     else:
         grows = node.call is None or node.phase != "optimizer"
-    return structs.replace(node, call=call, growth=ratio if grows else 1.0)
+    return structs.replace(node, call=call, growth=node.growth * ratio if grows else node.growth)
