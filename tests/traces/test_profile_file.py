@@ -38,6 +38,7 @@ def test_version_1_keeps_its_meaning(load):
 
 def test_version_2_keeps_its_meaning(load):
     profile = load(V2)
+    assert (profile.ops[1].forward_op, profile.allocations[0].storage) == (0, 2)
     (validation,) = profile.stretches
     assert (validation.kind, validation.every_steps, validation.profile.weight) == ("validation", 50, 10)
     assert profile.loading == [Loading(batch_ms=400, batches=1, workers=2)]
@@ -47,9 +48,12 @@ def test_version_2_keeps_its_meaning(load):
 
 
 def test_the_samples_hold_every_field_and_are_written_back_as_they_are(load, tmp_path):
-    for sample in (V1, V2):
+    upgraded = json.loads(V1) | {"version": 2}
+    for event in (*upgraded["profile"]["ops"], *upgraded["profile"]["allocations"]):
+        event.append(-1)  # no forward_op, no storage
+    for sample, written in ((V1, upgraded), (V2, json.loads(V2))):
         load(sample).save(tmp_path / "again")
-        assert json.loads(gzip.decompress((tmp_path / "again").read_bytes())) == json.loads(sample) | {"version": 2}
+        assert json.loads(gzip.decompress((tmp_path / "again").read_bytes())) == written
     assert {*json.loads(V1)["profile"], *json.loads(V2)["profile"]} == set(Profile.__struct_fields__)
 
 
