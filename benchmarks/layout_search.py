@@ -9,8 +9,6 @@ from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from kerbitat.cluster.step.constants import fitted
-
 from kerbitat import estimate, search
 from kerbitat.cluster.job.tables import read_job
 from kerbitat.cluster.searching.space import Space
@@ -19,6 +17,7 @@ from kerbitat.cluster.step.memory import memory_of
 from kerbitat.cluster.step.op_times import OpTimes
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import workload_of
+from kerbitat.cost.training_runs import fitted
 
 JOB = tomllib.loads((Path(__file__).parents[1] / "examples/jobs/gpt3-175b.toml").read_text())
 CALCULON_LAYOUTS_PER_S = 130

@@ -1,6 +1,7 @@
 """Imports run one way, and torch is loaded only by what needs it."""
 
 import ast
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,15 @@ def test_imports_run_one_way():
 )
 def test_a_wrong_import_is_noticed(path, text):
     assert len(list(violations(Path(path), text))) == 1
+
+
+@pytest.mark.parametrize("folder", ["benchmarks", "fit"])
+def test_scripts_that_no_test_runs_import_only_what_is_there(folder):
+    trees = [ast.parse(file.read_text("utf-8")) for file in (ROOT / folder).glob("**/*.py")]
+    names = {name for tree in trees for name, _ in imports_of(tree, ()) if name.startswith("kerbitat.")}
+    assert names
+    for name in names:
+        pkgutil.resolve_name(name)
 
 
 def loaded_by(code):
