@@ -26,7 +26,7 @@ _HOSTS = 3  # as predicted, faster and slower
 # All chosen
 _ANGLES = np.linspace(0, np.pi / 2, 9)[:, None]  # at which the ellipse is tried
 _LEAST_LOG_SCALE = 0.1  # The three hosts differ by at least this much, so that T has a slope even with no error.
-_MOST_CELLS = 4_000_000  # items times cases simulated at once, which bounds the memory
+_MOST_CELLS = 2_000_000  # items times cases simulated at once, which bounds the memory
 
 
 class Timing(NamedTuple):
