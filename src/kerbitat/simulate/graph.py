@@ -66,7 +66,7 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
 
     # When it runs
     stream: int = 0
-    lane: int = COMPUTE  # for the breakdown; it does not change when the node runs
+    lane: int = COMPUTE  # what it keeps busy, which the engine ignores
     after: tuple[int, ...] = ()  # the nodes on other streams that it waits for
     waits: tuple[HostWait, ...] = ()
     host_us: float | None = None  # the host's own work since the node before; None: it follows from the kind of op

@@ -64,7 +64,7 @@ def _is_changed(node: Node, baseline: Baseline) -> bool:
     """Whether a pass has given a recorded kernel other work."""
     profile = baseline.profile
     recorded = profile.calls[profile.ops[node.recorded_op].call] if node.recorded_op >= 0 else None
-    return node.growth != 1 or (node.call is not recorded and node.call != recorded)
+    return node.growth != 1 or node.call != recorded
 
 
 def _about_kept_precision(costs: Costs) -> list[Notice]:
