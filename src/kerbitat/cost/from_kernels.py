@@ -70,8 +70,8 @@ def cost_from_kernels(
         memory_share=rescaled.memory_share[:, group],
         launches=np.broadcast_to(1.0, (len(gpus), len(kernels))),
         tensor_cores=rescaled.tensor_cores[:, group] > 0,
-        flops=np.where(has_shapes, rescaled.flops, 0.0)[:, group] * share_of_run,
-        nbytes=np.where(has_shapes, rescaled.nbytes, counted_bytes)[:, group] * share_of_run,
+        flops=_by_kernel(np.where(has_shapes, rescaled.flops, 0.0), group, share_of_run),
+        nbytes=_by_kernel(np.where(has_shapes, rescaled.nbytes, counted_bytes), group, share_of_run),
         family=np.array([FAMILIES.index(family) for family in families], dtype=int)[group],
         basis=np.where(is_guessed, FALLBACK, MEASURED)[group],
         op_number=group,
@@ -81,6 +81,13 @@ def cost_from_kernels(
 
 def _is_same_architecture(gpu: Gpu, source: Gpu) -> bool:
     return gpu.compute_capability == source.compute_capability
+
+
+def _by_kernel(work: Floats, group: Ints, share_of_run: Floats) -> Floats:
+    """[G, groups] to [G, kernels]. The GPUs mostly do the same work, and then share one row."""
+    is_alike = (work == work[0]).all()
+    rows = work[:1] if is_alike else work
+    return np.broadcast_to(rows[:, group] * share_of_run, (len(work), len(group)))
 
 
 def _rescale(groups: KernelGroups, recorded_on: Target, gpus: Sequence[Gpu], settings: Settings) -> _Rescaled:
