@@ -106,6 +106,11 @@ def int8_granite_prefill_compiled():
     return inference(model, tokens(2, 2048), compiled="default")
 
 
+def marian_compiled():
+    model = hugging_face("ForSeq2SeqLM", "marian", **_MARIAN | {"encoder_layers": 2, "decoder_layers": 2})
+    return language_training(model, 48, 256, True, torch.bfloat16)
+
+
 def mpnet_graphed_compiled():
     model = hugging_face("", "mpnet", torch.float16, num_hidden_layers=6)
     return inference(model, tokens(16, 128), compiled="reduce-overhead")
@@ -125,6 +130,16 @@ def qlora_stablelm():
 
 def lora_bloom():
     return language_training(with_lora(causal_lm("bloom", _BLOOM), 32), 8, 1024, amp=torch.bfloat16)
+
+
+def lora_mpnet():
+    model = with_lora(hugging_face("ForMaskedLM", "mpnet"), targets=["q", "v"], checkpoint=False)
+    return language_training(model, 32, 384, amp=torch.bfloat16)
+
+
+def qlora_starcoder2():
+    model = causal_lm("starcoder2", decoder_sizes(3072, 6, 24, 2, vocab=49152), eos_token_id=0, bos_token_id=0)
+    return language_training(with_lora(recipes.in_4_bits(model), 8), 2, 2048, amp=torch.bfloat16)
 
 
 def nf4_cohere_prefill():
@@ -188,6 +203,10 @@ def segformer_training():
 
 def generate_bloom_host():
     return parts.generating(causal_lm("bloom", _BLOOM, hidden_size=1024, n_layer=24), 1, 32, 4)
+
+
+def generate_olmo2_host():
+    return parts.generating(causal_lm("olmo2", decoder_sizes(1024, 12, 16)), 2, 32, 4)
 
 
 def generate_marian_host():
