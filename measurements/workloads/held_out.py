@@ -171,14 +171,6 @@ def falcon_adam_8_bits():
     return train(parts.lm_loss(model, 4, 1024), bnb.optim.AdamW8bit(model.parameters(), lr=1e-5))
 
 
-def lora_flux():
-    from peft import LoraConfig
-
-    model, inputs = _flux(2, 4, 4096)
-    model.requires_grad_(False).add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-    return train(lambda: model(**inputs).sample.float().square().mean(), adamw(model))
-
-
 # Scatters and gathers
 
 
