@@ -32,6 +32,7 @@ Step = Callable[[], object]
 _WARM_UP_STEPS = 5
 _LEAST_TIMED_STEPS = 7
 _LEAST_TIMED_S = 1.0
+_HEATING_S = 0.5
 _DRAIN_S = 0.2  # for what the stopped processes have queued on the GPU
 _LONGEST_TURN_S = 30
 
@@ -49,6 +50,14 @@ def _timed(step: Step) -> dict[str, float]:
         step_ms.append(1e3 * (time.perf_counter() - start))
     low, median, high = statistics.quantiles(step_ms, n=4)
     return {"step_ms": median, "step_iqr_ms": high - low, "host_return_ms": statistics.median(return_ms)}
+
+
+def _run_until_hot(step: Step) -> None:
+    """After a pause, the clock stays up to a tenth above what the power limit allows for long."""
+    end = time.perf_counter() + _HEATING_S
+    while time.perf_counter() < end:
+        step()
+        torch.cuda.synchronize()
 
 
 @contextlib.contextmanager
@@ -77,8 +86,7 @@ def _measure(build: Build, folder: Path, parent: Connection) -> None:
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
     with profile(activities=activities, record_shapes=True, schedule=schedule(wait=0, warmup=1, active=1)) as profiler:
         with _alone(parent):
-            step()
-            torch.cuda.synchronize()
+            _run_until_hot(step)
             profiler.step()
             step()
             torch.cuda.synchronize()
