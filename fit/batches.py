@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from fit.datasets import PYTORCH_STEP, harness_of
@@ -37,13 +38,27 @@ class Site(NamedTuple):
 
     gpu: Gpu
     harness: str
+    sms: int = 0  # as in `Observation`
+
+    @property
+    def usable_gpu(self) -> Gpu:
+        """With fewer SMs, it has less arithmetic, and still all of its power, L2 and bandwidth."""
+        if not self.sms:
+            return self.gpu
+        peaks = [field for field in Gpu.__struct_fields__ if field.endswith("_tflops")]
+        smaller = {peak: getattr(self.gpu, peak) * self.sms / self.gpu.sms for peak in peaks}
+        return structs.replace(self.gpu, sms=self.sms, **smaller)
+
+
+def _site_of(observation: Observation) -> Site:
+    return Site(observation.gpu, harness_of(observation.dataset), observation.sms)
 
 
 class Sites:
     """Harnesses differ in clocks, libraries and cooling. What is peculiar to one is fitted, and then thrown away."""
 
     def __init__(self, observations: Sequence[Observation], measured_traits: np.ndarray) -> None:
-        observed = [Site(observation.gpu, harness_of(observation.dataset)) for observation in observations]
+        observed = [_site_of(observation) for observation in observations]
         anchors = [run.anchor for observation in observations for run in observation.runs if run.anchor]
         anchored = [Site(anchor.gpu, PYTORCH_STEP) for anchor in anchors]
         sites = list(dict.fromkeys(observed + anchored))
@@ -54,7 +69,7 @@ class Sites:
         self.recipes = sorted({observation.recipe for observation in observations} - {""})
 
         # These have a row for each site.
-        self.sheets = Sheets(*map(floats, sheets_of(gpus)))
+        self.sheets = Sheets(*map(floats, sheets_of([site.usable_gpu for site in sites])))
         self.in_kernel_group = floats([[group in kernel_groups_of(gpu) for group in KERNEL_GROUPS] for gpu in gpus])
         self.likeness_to_measured = floats(likeness(traits_of(gpus), measured_traits))
         self.uses_harness = floats([[site.harness == harness for harness in self.harnesses] for site in sites])
@@ -106,7 +121,7 @@ class Batch:
         observation_of_target = []
         keeps_kernels = []
         for number, observation in enumerate(observations):
-            site = sites.index[Site(observation.gpu, harness_of(observation.dataset))]
+            site = sites.index[_site_of(observation)]
             for run in observation.runs:
                 if run.parts:
                     runs.append(run)

@@ -13,6 +13,7 @@ PYTORCH_STEP = ""
 STEP_WEIGHTS = {
     "traces": 1.6,
     "op pairs": 1.2,
+    "fewer SMs": 1.0,
     "hopper": 0.6,
     "hopper from shapes": 0.3,
     "modern": 0.3,

@@ -54,6 +54,7 @@ class Observation:
     fixed_us: float = 0.0  # of the time, what is not the ops': gaps, and copies from the host
     recipe: str = ""  # where the ops may not be quite those that were timed. An error that a recipe shares is dropped.
     launches: float = 0.0  # where they were counted
+    sms: int = 0  # to which a green context confined the GPU; 0: all of them
 
 
 class KeptOp(NamedTuple):

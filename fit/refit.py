@@ -12,7 +12,7 @@ from fit.observations import Observation
 from fit.parallel import in_parallel
 from fit.parameters import Arrays, starting_point
 from fit.recordings import Recording
-from fit.sources import dry_steps, operators, recorded, timm
+from fit.sources import dry_steps, fewer_sms, operators, recorded, timm
 from kerbitat.simulate import constants
 from measurements.data import steps_to_fit
 
@@ -22,6 +22,7 @@ _CHECK_TITLES = {
     "timm infer": "timm inference, four GPUs",
     "timm compiled": "the same under `torch.compile`",
     "timm train": "timm mixed-precision training, RTX 3090",
+    "fewer SMs": "Single ops on 32 of an H200's 132 SMs, from their time on all",
     "deepbench convolution": "DeepBench's single convolutions, all three passes, V100 and T4",
 }
 
@@ -60,7 +61,7 @@ def fit_without(gpu_pattern: str, data: Path, path: Path) -> None:
 
 def read_measurements(data: Path) -> Measurements:
     traces = recorded.read_traces()
-    own = recorded.observations(traces) + dry_steps.observations()
+    own = recorded.observations(traces) + dry_steps.observations() + fewer_sms.observations()
     return Measurements(
         observations=own + operators.observations(data) + timm.observations(data),
         recordings=[*traces.values(), *recorded.read_sweeps()],

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import permutations
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ SHORTEST_KERNEL_US = 0.5
 IMPORTANCE_EXPONENT = 0.6  # 0 gives every op the same say, and 1 its share of the step's time
 _LEAST_RECORDING_WEIGHT = 0.1
 _OPS_PER_RECORDING_WEIGHT = 25  # A recording's weight rises with its distinct ops, by 1 for this many, up to 1.
-_LEAST_PAIR_WEIGHT = 0.002
+LEAST_PAIR_WEIGHT = 0.002
 _WITHOUT_LAYOUT_DIVISOR = 3  # on the weight of an op's second observation, without its layout conversions
 _SMALL_OP_SHARE = 0.002
 # A step is used only if rules cover these shares of its ops' kernel time, and of all its kernel time.
@@ -78,6 +79,12 @@ def read_traces() -> Traces:
 
 
 def read_sweeps() -> list[Recording]:
+    """Those on a whole GPU."""
+    return [recording for recording in read_all_sweeps() if not recording.sms]
+
+
+@cache
+def read_all_sweeps() -> list[Recording]:
     return [recording for path in sorted(data.SWEEPS.glob("*.json.xz")) for recording in read_recordings(path)]
 
 
@@ -140,7 +147,7 @@ def _op_pairs(source: Recording, target: Recording) -> Iterator[Observation]:
     samples = modelled_samples(source)
     for (sample, on_source), weight in zip(samples, importance(samples), strict=True):
         on_target = on_target_by_call.get(sample.call)
-        if on_target and weight > _LEAST_PAIR_WEIGHT:
+        if on_target and weight > LEAST_PAIR_WEIGHT:
             runs = [Run(on_target.parts, 1, on_source)]
             yield Observation("op pairs", on_target.gpu, runs, on_target.time_us, family=family, weight=weight)
 

@@ -155,3 +155,30 @@ def test_the_quick_estimate_runs_no_compiler(fullgraph):
     profile = record(lambda: fast(torch.empty(8, 8, device="cuda")), quick_compile=True)
     assert not any(op.generated for op in profile.ops)
     assert any("the compiler was not run" in warning for warning in kerbitat.predict(profile, "H100").warnings)
+
+
+def test_a_checkpoint_around_attention_runs_it_again_with_the_same_random_numbers():
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1).sin()
+
+    def build():
+        x = torch.randn(4, 8, 512, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        fast = torch.compile(lambda x: torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False).sum())
+        return lambda: fast(x).backward()
+
+    attention = [call.name for call in calls(kerbitat.dry_run(build)) if "attention" in call.name]
+    assert [name.endswith("backward") for name in attention] == [False, False, True]
+
+
+def test_control_flow_operators_run_their_functions():
+    def build():
+        x, start = torch.randn(WIDTH, WIDTH, device="cuda"), torch.zeros((), device="cuda")
+
+        def step():
+            _, y = torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y @ y), (start, x))
+            return torch.cond(start > 0, lambda y: y @ y, lambda y: y.cos(), (y,))
+
+        return step
+
+    names = [call.name for call in calls(kerbitat.dry_run(build))]
+    assert (names.count("aten::mm"), names.count("aten::cos")) == (3, 1)

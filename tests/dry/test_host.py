@@ -82,3 +82,17 @@ def test_a_home_that_cannot_be_written_to_loses_nothing_else(tmp_path, monkeypat
     monkeypatch.setenv("KERBITAT_HOME", str(tmp_path / "file"))
     this_host.remember(Host(17.0))
     assert this_host.remembered() is None
+
+
+def test_code_that_the_compiler_has_rewritten_is_counted_though_it_cannot_be_hashed():
+    def double(x):
+        return x + x
+
+    double.__code__ = double.__code__.replace(co_consts=(*double.__code__.co_consts, {}))
+
+    def build():
+        x = torch.ones(8, device="cuda")
+        return lambda: double(x)
+
+    (op,) = kerbitat.dry_run(build).ops
+    assert op.python_calls >= 1

@@ -236,6 +236,9 @@ class RecordingMode(private.DispatchMode):
             return NotImplemented  # A tensor subclass first turns the op into ops on plain tensors.
         if not self._dispatcher.active:
             return func(*args, **kwargs)
+        if kernel := private.python_kernel(func):
+            with self:
+                return kernel(*args, **kwargs)
         schema = schema_of(func)
         with private.no_function_modes():
             choice = self._dispatcher.choices.get(func)

@@ -30,6 +30,8 @@ tree_map_only = _pytree.tree_map_only
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # That guard is paid for on every op. The compiler's package has one that is not.
@@ -37,6 +39,19 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def python_kernel(operator: Operator) -> Callable[..., Any] | None:
+    """What an operator that takes functions, such as torch.cond, runs on a GPU. None for any other."""
+    if not isinstance(operator, torch._ops.HigherOrderOperator):
+        return None
+    if operator.name() == "cond":  # PyTorch's own refuses to run under a dispatch mode.
+        return _chosen_branch
+    return operator.py_kernels[torch._ops.resolve_key(operator, _Key.CUDA)]
+
+
+def _chosen_branch(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any) -> Any:
+    return (if_true if condition else if_false)(*operands)
 
 
 @contextmanager

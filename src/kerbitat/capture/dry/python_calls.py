@@ -32,7 +32,7 @@ class PythonCalls:
         self._is_traced = False
         self._has_started = False
         self._thread = 0
-        self._counted: dict[CodeType, bool] = {}
+        self._counted: dict[tuple[str, str], bool] = {}  # not by the code itself: Dynamo's may not be hashable
 
     def start(self, patches: Patches) -> None:
         """It slows Python down, so it starts only once the model has been built."""
@@ -69,9 +69,10 @@ class PythonCalls:
             self._add(frame)
 
     def _counts(self, code: CodeType) -> bool:
-        if code not in self._counted:
-            self._counted[code] = _is_counted(code)
-        return self._counted[code]
+        function = code.co_filename, code.co_name
+        if function not in self._counted:
+            self._counted[function] = _is_counted(code)
+        return self._counted[function]
 
     def _add(self, frame: FrameType) -> None:
         """What the dry run calls is mostly its own bookkeeping."""
