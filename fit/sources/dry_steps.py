@@ -38,7 +38,9 @@ def observations() -> list[Observation]:
 
 def _is_exact(workload: str) -> bool:
     """A dry run that has guessed the sizes of tensors did not run the ops that were timed."""
-    return all(notice.code != "guessed_size" for notice in data.read_dry_run(workload).notices)
+    return all(
+        notice.code not in ("guessed_size", "guessed_outliers") for notice in data.read_dry_run(workload).notices
+    )
 
 
 @cache

@@ -76,6 +76,11 @@ def can_be_fused(query: Tensor, key: Tensor, value: Tensor, is_grouped: bool) ->
     return bool(heads_match and query.shape[3] == key.shape[3] and key.shape[2] == value.shape[2])
 
 
+def has_dense_rows(*tensors: Tensor | None) -> bool:
+    """Every fused kernel needs that, of a mask too."""
+    return all(tensor is None or tensor.stride(-1) == 1 for tensor in tensors)
+
+
 def as_bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
     if mask is None or mask.dtype is not torch.bool:
         return mask
@@ -92,6 +97,8 @@ def attend(run: Dispatcher, query: Tensor, key: Tensor, value: Tensor, mask: Ten
         return out if out is NotImplemented else out.squeeze(0)
     is_on_gpu = run.ledger.place(query) is Place.GPU
     if not is_on_gpu or allowed == ("math",) or not can_be_fused(query, key, value, is_grouped=options[3]):
+        return NotImplemented
+    if mask is not None and mask.dtype is torch.bool and not has_dense_rows(mask):  # which its bias would not show
         return NotImplemented
 
     mask = as_bias(mask, query)

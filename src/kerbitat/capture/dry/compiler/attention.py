@@ -22,6 +22,8 @@ def traced_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     dropout, is_causal, scale, is_grouped = options
     if not query.is_cuda or not attention.can_be_fused(query, key, value, is_grouped):
         return NotImplemented
+    if not attention.has_dense_rows(query, key, value, mask):
+        return NotImplemented
 
     mask = attention.as_bias(mask, query)
     learns_mask = mask is not None and mask.requires_grad
