@@ -1,8 +1,8 @@
 """Measure workloads with plain PyTorch: python -m measurements.record FOLDER MODULE[:NAME,NAME] ...
 
 Each workload has a process of its own. It takes five steps to warm up, is timed by the median of synchronised steps
-before any profiler has been attached, and is then traced for one step. Several take their first step at once, since
-compiling takes long, but all others are stopped for the rest. FOLDER gets times.jsonl and the traces,
+before any profiler has been attached, and is then traced for one step. Several warm up at once, since compiling takes
+long, but all others are stopped while one is timed or traced. FOLDER gets times.jsonl and the traces,
 which `measurements.add` then takes.
 """
 
@@ -20,10 +20,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from unittest import mock
 
 import torch
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.profiler import ProfilerActivity, profile, schedule
 
 from kerbitat.capture.live.cuda import Cuda
@@ -71,32 +69,15 @@ def _alone(parent: Connection) -> Iterator[None]:
     parent.send(None)
 
 
-@contextlib.contextmanager
-def _tuning_postponed() -> Iterator[None]:
-    """Inductor times a kernel's variants at its first launch, and would pick slow ones while others use the GPU."""
-    untried = {}
-
-    def take_first(kernel: CachingAutotuner, *_: object, **__: object) -> None:
-        untried[kernel] = kernel.launchers
-        kernel.launchers = kernel.launchers[:1]
-
-    with mock.patch.object(CachingAutotuner, "autotune_to_one_config", take_first):
-        yield
-    for kernel, launchers in untried.items():
-        kernel.launchers = launchers
-
-
 def _measure(build: Build, folder: Path, parent: Connection) -> None:
     os.setpgid(0, 0)  # so that the compiler's processes stop with this one
     torch.manual_seed(0)
     step = build.builder()()
-    with _tuning_postponed():
+    for _ in range(_WARM_UP_STEPS):
         step()
+    torch.cuda.reset_peak_memory_stats()
 
     with _alone(parent):
-        for _ in range(_WARM_UP_STEPS - 1):
-            step()
-        torch.cuda.reset_peak_memory_stats()
         figures = _timed(step)
         figures["peak_allocated_bytes"] = torch.cuda.max_memory_allocated()
         figures["peak_reserved_bytes"] = torch.cuda.max_memory_reserved()

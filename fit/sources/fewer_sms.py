@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fit.families import family_of
 from fit.observations import Observation, Run
-from fit.recordings import Recording, Sample
+from fit.recordings import Recording
 from fit.sources import recorded
 
 

@@ -182,3 +182,20 @@ def test_control_flow_operators_run_their_functions():
 
     names = [call.name for call in calls(kerbitat.dry_run(build))]
     assert (names.count("aten::mm"), names.count("aten::cos")) == (3, 1)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, lambda function: function], ids=["compiled", "eager"])
+def test_a_mask_that_is_broadcast_along_its_rows_rules_out_the_fused_kernels(wrap):
+    def attend(x, mask):
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask.expand(4, 1, 512, 512), dropout_p=0.1)
+
+    def names(mask_shape):
+        def build():
+            x = torch.randn(4, 8, 512, 64, device="cuda", dtype=torch.bfloat16)
+            mask, run = torch.ones(mask_shape, dtype=torch.bool, device="cuda"), wrap(attend)
+            return lambda: run(x, mask)
+
+        return [call.name for call in calls(kerbitat.dry_run(build))]
+
+    assert names((512, 1)).count("aten::bmm") == 2
+    assert "aten::scaled_dot_product_attention" in names((1, 512))

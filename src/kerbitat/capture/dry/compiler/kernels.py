@@ -14,10 +14,12 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 from kerbitat.capture.dry.compiler.paths import module_paths
 from kerbitat.ops.builtin.generated import KernelFacts
 
+# Chosen: each in exponentials. CUDA's library works the dearer ones out as polynomials.
 _SPECIAL_FUNCTIONS = {
-    "exp", "exp2", "expm1", "log", "log1p", "log2", "tanh", "erf", "erfc", "sigmoid", "sin", "cos", "pow", "truediv",
-    "reciprocal", "sqrt", "rsqrt",
+    "exp": 1, "exp2": 1, "truediv": 1, "reciprocal": 1, "sqrt": 1, "rsqrt": 1, "sigmoid": 2, "tanh": 2, "expm1": 3,
+    "log": 3, "log1p": 3, "log2": 3, "erf": 3, "sin": 3, "cos": 3, "erfc": 5, "pow": 6,
 }  # fmt: skip
+_LEAST_COALESCED_RUN = 64  # chosen: elements side by side
 _RANDOM_FUNCTIONS = {"rand", "randn", "randint64"}
 _FREE_OPS = {"constant", "get_index", "index_expr", "output", "identity", "ops"}
 
@@ -38,6 +40,13 @@ def _is_strided(access: MemoryDep) -> bool:
     if not access.var_names or access.is_indirect():
         return False
     return abs(V.graph.sizevars.stride_hints(access.index, access.var_names)[-1]) > 1
+
+
+def _is_dense_across_rows(access: MemoryDep) -> bool:
+    """Whether it is an outer loop whose neighbours lie side by side."""
+    strides = V.graph.sizevars.stride_hints(access.index, access.var_names)
+    outer_loops = zip(strides[:-1], access.size[:-1], strict=True)
+    return any(stride == 1 and _hint(size) >= _LEAST_COALESCED_RUN for stride, size in outer_loops)
 
 
 def _share(name: str, accesses: set[MemoryDep]) -> float:
@@ -100,20 +109,22 @@ def _facts(kernel: TritonKernel, accesses: list[MemoryDep]) -> KernelFacts:
 
     whole = [access for access in accesses if access.is_indirect() or _hint(access.get_numel()) * 8 > elements]
     hint = features.get_reduction_hint() if features.is_reduction() else None
+    strided = [access for access in whole if _is_strided(access)]
+    sums_columns = hint is not None and bool(strided) and all(map(_is_dense_across_rows, strided))
     loops = sum(step is DisableReduction for step in features.node_schedule)
     ends_with_loop = features.is_reduction() and _ends_in_rows(features)
     return KernelFacts(
         ops=round(counts.total(), 1),
         loads=round(counts["load"], 1),
-        special_functions=round(sum(counts[op] for op in _SPECIAL_FUNCTIONS), 1),
+        special_functions=round(sum(counts[op] * cost for op, cost in _SPECIAL_FUNCTIONS.items()), 1),
         random_numbers=round(sum(counts[op] for op in _RANDOM_FUNCTIONS), 1),
         reductions=round(counts["reduction"] + counts["partial_accumulate"], 1),
         passes=1 if hint is None or kernel.persistent_reduction else max(1, loops + ends_with_loop),
-        strided=for_each_element([access for access in whole if _is_strided(access)]),
+        strided=for_each_element(strided),
         indirect=for_each_element([access for access in whole if access.is_indirect()]),
         atomic=for_each_element([access for access in whole if access.mode == "atomic_add"]),
         divisions=sum(len(access.index.atoms(FloorDiv, ModularIndexing)) for access in whole),
-        across_rows=hint in (ReductionHint.OUTER, ReductionHint.OUTER_TINY),
+        across_rows=sums_columns or hint in (ReductionHint.OUTER, ReductionHint.OUTER_TINY),
         tiled=sum(not name.startswith("r") for name in kernel.numels) > 1,
     )
 
