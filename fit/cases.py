@@ -18,7 +18,7 @@ from kerbitat.cost import price_kernels
 from kerbitat.cost.costs import Floats
 from kerbitat.cost.uncertainty import causes
 from kerbitat.gpus import Gpu, find
-from kerbitat.record import Profile
+from kerbitat.record import Host, Profile
 from kerbitat.simulate.pricing.calls import cost_of_calls
 from kerbitat.simulate.what_if.passes import graph_as_run
 from measurements import data
@@ -75,7 +75,8 @@ def _bare_trace(campaign: str, workload: str) -> Profile:
 
 
 def _steps_of_whole_sets(steps: list[data.Step]) -> Iterator[tuple[str, data.Step]]:
-    for step in steps:
+    """Of a workload that was recorded twice on one kind of GPU, the later step."""
+    for step in {(step.workload, step.gpu): step for step in steps}.values():
         build = data.builds().get(step.workload)
         if build and build.module in _WHOLE_SETS:
             yield build.module, step
@@ -100,8 +101,15 @@ def read(steps: list[data.Step]) -> list[Case]:
     for module, step in _steps_of_whole_sets(steps):
         name = step.workload
         suite = module + HOST_BOUND * step.is_host_bound
-        found.append(Case(suite, DRY_RUN, name, family_of(name), _dry_run(name), find(step.gpu), step.step_ms, {}))
+        found.append(Case(suite, DRY_RUN, name, family_of(name), _on_its_host(step), find(step.gpu), step.step_ms, {}))
     return found
+
+
+def _on_its_host(step: data.Step) -> Profile:
+    """Its dry run, as it would be on its machine after `kerbitat calibrate`, if that machine's speed was measured."""
+    launch_us = data.launch_us_of(step.campaign)
+    host = Host(launch_us, find(step.gpu).name) if launch_us else None
+    return structs.replace(_dry_run(step.workload), host=host)
 
 
 def read_memory(steps: list[data.Step]) -> list[MemoryCase]:

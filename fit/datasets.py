@@ -11,14 +11,14 @@ PYTORCH_STEP = ""
 
 # The weights are chosen. Each is the sum over a dataset, however many observations that has.
 STEP_WEIGHTS = {
-    "traces": 1.6,
-    "op pairs": 1.2,
+    "traces": 2.6,
+    "op pairs": 1.5,
     "fewer SMs": 1.0,
     "hopper": 0.6,
     "hopper from shapes": 0.3,
     "modern": 0.3,
     "modern from shapes": 0.1,
-    "dry runs": 0.8,
+    "dry runs": 1.4,
     "published": 1.2,
     "timm infer": 4.0,
     "timm train": 1.0,
@@ -36,7 +36,7 @@ STEP_WEIGHTS = {
 # Each of these was timed by a harness of its own.
 BENCHMARK_WEIGHTS = {
     "published on older software": 0.8,
-    "sweep": 2.0,
+    "sweep": 2.3,
     "neusight": 2.5,
     "aiconfigurator": 1.0,
     "aiconfigurator attention": 0.3,

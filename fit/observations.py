@@ -10,8 +10,6 @@ from kerbitat.ops import Lowered, Part, Target
 from kerbitat.precision import FP32
 from kerbitat.record import Call, Settings
 
-GAP_US = 1.6  # measured: between the kernels of a GPU-bound step
-
 # Chosen: a middling GPU.
 _ROUGH_LAUNCH_US = 2
 _ROUGH_BYTES_PER_US = 7e5

@@ -17,8 +17,9 @@ from measurements.packing import write_packed
 
 def _kept(step: data.Step, folder: Path) -> data.Step:
     trace = kerbitat.load(folder / f"{step.workload}.json")
-    step.trace_path.parent.mkdir(exist_ok=True)
-    write_packed(step.trace_path, trace)
+    if not data.is_held_out(step.workload):
+        step.trace_path.parent.mkdir(exist_ok=True)
+        write_packed(step.trace_path, trace)
     return structs.replace(step, kernels=trace.kernel_count, kernel_sum_ms=round(trace.kernel_sum_ms, 4))
 
 

@@ -1,6 +1,7 @@
 """Reads the measurements in this folder. README.md says what each file holds."""
 
 import importlib
+import statistics
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from kerbitat.capture.live.cuda import usual_launch_us
 from kerbitat.record import Profile
 from measurements.packing import read_packed
 
@@ -20,6 +22,11 @@ HELD_OUT = "held_out"  # the module of the workloads that no fit sees
 # Chosen: a step is host-bound if its kernels fill less than this share of it,
 _LEAST_BUSY_SHARE = 0.8
 _MOST_RETURN_SHARE = 0.9  # or, where it was not traced, if it takes more than this share to return.
+_MOST_RETURN_SHARE_AHEAD = 0.8  # chosen
+_MOST_STEADY_SPREAD = 0.1  # chosen: relative, of a campaign's times for one tiny op
+_START_MS = 0.25  # for which the GPU waits until its queue has filled: the median in the timelines of dry runs
+
+GAP_US = 1.6  # measured: between the kernels of a GPU-bound step
 
 Row = TypeVar("Row")
 
@@ -61,6 +68,17 @@ class Step(Struct, kw_only=True, omit_defaults=True):
         return self.host_return_ms > _MOST_RETURN_SHARE * self.step_ms
 
     @property
+    def sustained_kernel_ms(self) -> float:
+        """Its kernels' time in a long run. One traced step is quicker, since the power limit has not yet set in.
+
+        That is known only if the host ran ahead, so that the GPU never waited for it. 0 if it was not traced.
+        """
+        if not self.kernels or self.host_return_ms > _MOST_RETURN_SHARE_AHEAD * self.step_ms:
+            return self.kernel_sum_ms
+        idle_ms = _START_MS + GAP_US * self.kernels / 1e3
+        return max(self.kernel_sum_ms, self.step_ms - idle_ms)
+
+    @property
     def trace_path(self) -> Path:
         """Not every step has left a trace."""
         return trace_path(self.campaign, self.workload)
@@ -98,6 +116,22 @@ def every_step() -> list[Step]:
 
 def steps_to_fit() -> list[Step]:
     return [step for step in every_step() if not is_held_out(step.workload)]
+
+
+@cache
+def _launches_us(campaign: str) -> list[float]:
+    return [step.launch_us for step in steps_to_fit() if step.campaign == campaign and step.launch_us]
+
+
+def launch_us_of(campaign: str) -> float:
+    """The speed of its machine's host, as a calibration would find it. 0: not measured."""
+    measured = _launches_us(campaign)
+    return usual_launch_us(measured) if measured else 0.0
+
+
+def had_steady_host(campaign: str) -> bool:
+    measured = _launches_us(campaign)
+    return not measured or statistics.stdev(measured) < _MOST_STEADY_SPREAD * statistics.fmean(measured)
 
 
 def listed_cases() -> list[ListedCase]:

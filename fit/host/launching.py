@@ -19,7 +19,7 @@ from measurements import data
 
 _LAUNCHING = {
     "view": 2.5, "launch": 9.0, "cast": 9.0, "gemm": 22.0, "norm": 18.0, "batch_norm": 32.0, "convolution": 32.0,
-    "attention": 45.0,
+    "attention": 45.0, "from_python": 70.0,
 }  # fmt: skip
 # In microseconds, to the order of magnitude that a trace shows. The fit scales them together, and then moves each.
 _START = {
@@ -95,7 +95,7 @@ class _Problem:
         self._conditions = np.column_stack([log_slowness, of_machines]) * ~is_measured[:, None]
         self._counts = np.array([[one.units[unit] for unit in _START] for one in found])
 
-        host_scales = [(one.step.launch_us or usual_launch_us) / usual_launch_us for one in found]
+        host_scales = [(data.launch_us_of(one.step.campaign) or usual_launch_us) / usual_launch_us for one in found]
         self._log_us = np.log([1e3 * one.step.host_return_ms for one in found]) - np.log(host_scales)
         self._pulls = np.array([*[_PULL] * len(_START), 0.0, 0.0, *[_MACHINE_PULL] * len(machines)])
 
@@ -116,7 +116,8 @@ def _op_host_us(values: Floats) -> dict[str, float]:
 
 
 def fit(found: list[Example]) -> Launching:
-    usual_launch_us = median(step.launch_us for step in data.steps_to_fit() if step.launch_us)
+    steady = {step.campaign for step in data.steps_to_fit() if step.launch_us and data.had_steady_host(step.campaign)}
+    usual_launch_us = median(map(data.launch_us_of, steady))
     problem = _Problem(found, usual_launch_us)
     log_errors = np.zeros(len(found))
     by_fold = {}

@@ -29,10 +29,10 @@ class Run(NamedTuple):
 
 
 def read_runs() -> list[Run]:
-    """Some steps were timed and left no trace."""
+    """Some steps were timed and left no trace. On an unsteady host, the two would differ by chance."""
     runs = []
     for step in data.steps_to_fit():
-        if not step.trace_path.exists():
+        if not step.trace_path.exists() or not data.had_steady_host(step.campaign):
             continue
         profile = data.read_trace(step.campaign, step.workload)
         run = Run(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from fit.families import family_of
-from fit.observations import GAP_US, CountedStep, Observation, counted_step, runs_of
+from fit.observations import CountedStep, Observation, counted_step, runs_of
 from kerbitat.gpus import find
 from kerbitat.ops import Target
 from kerbitat.record import Settings
@@ -31,7 +31,7 @@ def observations() -> list[Observation]:
         if build and build.module in _NEWER_WORKLOADS and not step.is_host_bound and _is_exact(step.workload):
             # Where each op was timed, a rare one must not take up what the dry run has got wrong.
             recipe = step.workload if step.workload in traced else ""
-            for one in _observed("dry runs", step.workload, step.gpu, step.step_ms, step.kernel_sum_ms):
+            for one in _observed("dry runs", step.workload, step.gpu, step.step_ms, step.sustained_kernel_ms):
                 found.append(replace(one, recipe=recipe))
     return found
 
@@ -65,5 +65,5 @@ def _observed(
         time_us=1e3 * (kernel_sum_ms or step_ms),
         name=workload,
         family=family_of(workload),
-        fixed_us=0.0 if kernel_sum_ms else GAP_US * step.launches,
+        fixed_us=0.0 if kernel_sum_ms else data.GAP_US * step.launches,
     )

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from fit.families import family_of
-from fit.observations import GAP_US, Anchor, Observation, Run, subsample
+from fit.observations import Anchor, Observation, Run, subsample
 from fit.recordings import Recording, Sample, condense, read_recordings
 from fit.sources.generated import with_generated_calls
 from kerbitat.cost.kernel_groups import busy_us
@@ -62,7 +62,7 @@ def observations(traces: Traces) -> list[Observation]:
         if case.suite in _SUITES:
             cases_by_trace[case.trace, case.workload].append(case)
     steps = data.steps_to_fit()
-    kernel_sums_ms = {(step.workload, step.gpu): step.kernel_sum_ms for step in steps if step.kernel_sum_ms}
+    kernel_sums_ms = {(step.workload, step.gpu): step.sustained_kernel_ms for step in reversed(steps) if step.kernels}
     for step in steps:
         if cases := cases_by_trace.get((step.campaign, step.workload)):
             found += _whole_steps(traces[step.campaign, step.workload], cases, step, kernel_sums_ms)
@@ -120,7 +120,8 @@ def same_workload_pairs(recordings: Iterable[Recording]) -> list[tuple[Recording
     by_name = defaultdict(list)
     for recording in recordings:
         by_name[recording.name].append(recording)
-    return [pair for same in by_name.values() for pair in permutations(same, 2)]
+    pairs = [pair for same in by_name.values() for pair in permutations(same, 2)]
+    return [(source, target) for source, target in pairs if source.gpu != target.gpu]
 
 
 def _single_ops(recording: Recording, dataset: str) -> Iterator[Observation]:
@@ -179,18 +180,16 @@ def _whole_steps(
             times = sample.runs * scale * scale_for_unmodelled
             anchored_runs.append(Run(parts_on(sample, recording, gpu), times, anchor))
 
-        runs_by_dataset = {
-            case.suite: anchored_runs,
-            f"{case.suite} from shapes": [run._replace(anchor=None) for run in anchored_runs],
-        }
         # Where the kernels were timed on the target too, no op has to take up the time in which the GPU waited.
         if on_target_ms := kernel_sums_ms.get((case.workload, case.gpu)):
-            time_us = recorded_us * on_target_ms / step.kernel_sum_ms
+            anchored_us = recorded_us * on_target_ms / step.sustained_kernel_ms
+            from_shapes_us = recorded_us * on_target_ms / step.kernel_sum_ms
             gaps_us = 0.0
         else:
-            time_us = 1e3 * case.truth
-            gaps_us = GAP_US * step.kernels
-        for dataset, runs in runs_by_dataset.items():
-            yield Observation(
-                dataset, gpu, runs, time_us, name=step.campaign + step.workload, family=family, fixed_us=gaps_us
-            )
+            anchored_us = from_shapes_us = 1e3 * case.truth
+            gaps_us = data.GAP_US * step.kernels
+
+        shared: dict[str, Any] = {"name": step.campaign + step.workload, "family": family, "fixed_us": gaps_us}
+        yield Observation(case.suite, gpu, anchored_runs, anchored_us, **shared)
+        plain_runs = [run._replace(anchor=None) for run in anchored_runs]
+        yield Observation(f"{case.suite} from shapes", gpu, plain_runs, from_shapes_us, **shared)

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from fit.families import family_of
-from fit.observations import GAP_US, Observation, counted_step, runs_of
+from fit.observations import Observation, counted_step, runs_of
 from fit.timm_ops import Workload, at_batch, read_ops, read_table
 from kerbitat.gpus import find
 from kerbitat.ops import Target, arguments_of
 from kerbitat.ops.builtin.convolution import convolution_of
 from kerbitat.record import Call, Settings
+from measurements.data import GAP_US
 
 _SETTINGS = Settings(matmul_tf32=True, cudnn_benchmark=True)
 

@@ -17,7 +17,8 @@ FAMILIES: tuple[str, ...] = get_args(Family)
 LIBRARY_FAMILIES = ("gemm", "convolution", "attention", "rnn")  # those whose kernels change with the GPU
 
 # The kinds of op whose time on the host is fitted apart. An op that launches nothing counts as a view.
-HostCost = Literal["launch", "cast", "gemm", "convolution", "attention", "norm", "batch_norm", "list"]
+# from_python: a library launches the kernel from Python of its own, through Triton or ctypes.
+HostCost = Literal["launch", "cast", "gemm", "convolution", "attention", "norm", "batch_norm", "list", "from_python"]
 
 
 class Autocast(Enum):

@@ -32,7 +32,7 @@ class Constants(Struct, kw_only=True):
     gap_us: float  # measured: the mean idle time between two queued kernels
     graph_overhead_us: float  # fitted: what the profiler adds to each kernel of a CUDA graph
     block_overhead_us: float  # fitted: and to any kernel, for each thread block that an SM runs, as CUPTI times each
-    usual_launch_us: float  # measured: the median `Host.launch_us` of the machines that we have timed steps on
+    usual_launch_us: float  # measured: the median `Host.launch_us` of our machines that no other tenant slowed
     usual_python_calls: float  # measured: before a forward op, for a profile that has not counted them
     op_host_us: dict[str, float]  # fitted: unprofiled host time for each of the units in `host.py`, for dry runs
 

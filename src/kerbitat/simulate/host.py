@@ -22,7 +22,7 @@ Units = dict[str, float]  # amounts of the things whose times are in `Constants.
 
 def host_units(call: Call, mode: Mode, launches: float) -> Units:
     """What an op asks of the host. Each unit includes the dispatch or autograd around it."""
-    kind = spec_of(call.name).host
+    kind = "from_python" if call.name.startswith("triton::") else spec_of(call.name).host
     if mode == "compiled":
         return {"compiled_launch": launches}
     if kind == "list":

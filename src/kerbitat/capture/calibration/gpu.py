@@ -7,13 +7,14 @@ from statistics import median
 
 from kerbitat.capture.calibration.design import Workload
 from kerbitat.capture.calibration.worker import serve
-from kerbitat.capture.live.cuda import Cuda, why_no_gpu
+from kerbitat.capture.live.cuda import Cuda, usual_launch_us, why_no_gpu
 from kerbitat.errors import CaptureError
 from kerbitat.record import Call, Kernel, Profile
 from kerbitat.record.sweep import Point, Sweep, Trial
 
 _LOAD_S = 0.3  # of work before recording, for the clock to settle under the power limit
 _RECORDED_S = 0.05
+_HOST_MEASUREMENTS = 40  # which take some two seconds
 _FEWEST_STEPS, _MOST_STEPS = 3, 7
 _MOST_POINTS = 24  # of a workload: its longest calls
 
@@ -30,7 +31,8 @@ class GpuBackend:
         torch.zeros(1, device="cuda")  # fails here, once, if this PyTorch has no kernels for the GPU
         self._cuda = Cuda()
         software = f"PyTorch {torch.__version__}, CUDA {torch.version.cuda}"
-        self.sweep = Sweep(device=self._cuda.device(), software=software, launch_us=self._cuda.launch_us())
+        launch_us = usual_launch_us([self._cuda.launch_us() for _ in range(_HOST_MEASUREMENTS)])
+        self.sweep = Sweep(device=self._cuda.device(), software=software, launch_us=launch_us)
 
     def measure(self, workload: Workload) -> Trial:
         import torch

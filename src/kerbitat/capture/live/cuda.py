@@ -4,7 +4,8 @@ import os
 import time
 import timeit
 import warnings
-from statistics import median
+from collections.abc import Sequence
+from statistics import median, quantiles
 
 from kerbitat.capture.live.nvml import power_limit_w
 from kerbitat.errors import CaptureError
@@ -52,6 +53,15 @@ def open_cuda() -> "Cuda":
 def catalogued(told: Device) -> tuple[Gpu | None, list[Notice]]:
     """The catalogue's entry for a GPU of this machine, and what the user should know of the match."""
     return identify(told.name, told.compute_capability, told.sms, told.memory_bytes, told.power_limit_w)
+
+
+def usual_launch_us(measured_us: Sequence[float]) -> float:
+    """Of several measurements on one machine.
+
+    A core that another tenant shares is some 40% slower, on and off within a second. On such machines, whole steps
+    were as slow as the upper quartile.
+    """
+    return quantiles(measured_us, n=4)[-1]
 
 
 class Cuda:

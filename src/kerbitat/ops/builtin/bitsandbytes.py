@@ -138,7 +138,7 @@ def _update(op: Arguments, target: Target) -> list[Part]:
 
 
 def _define(names: str, **facts: Any) -> None:
-    define(" ".join(f"bitsandbytes::{name}" for name in names.split()), **facts)
+    define(" ".join(f"bitsandbytes::{name}" for name in names.split()), host="from_python", **facts)
 
 
 _ON_WEIGHTS: dict[str, Any] = {"family": "elementwise", "batch_axis": BatchAxis.NONE}
@@ -148,7 +148,7 @@ _define("dequantize_blockwise", arguments="packed scales _ _ dtype", parts=_dequ
 _define("quantize_4bit", arguments="input", variant=0.5, parts=_quantise, **_ON_WEIGHTS)
 _define("quantize_blockwise", arguments="input", variant=1.0, parts=_quantise, **_ON_WEIGHTS)
 
-_LAYER: dict[str, Any] = {"family": "gemm", "host": "gemm", "shows_batch": ShowsBatch.ROWS}
+_LAYER: dict[str, Any] = {"family": "gemm", "shows_batch": ShowsBatch.ROWS}
 _define(
     "gemm_4bit",
     arguments="input packed shape scales block _ bias nested_scales",

@@ -17,7 +17,8 @@ GENERATED = "inductor::kernel"
 
 # Chosen: an SM's cycles for each, over its 128 lanes. A random number takes ten rounds of Philox.
 _CYCLES = {"ops": 1 / 128, "special_functions": 1 / 16, "random_numbers": 1 / 2, "divisions": 1 / 32, "atomic": 1 / 4}
-_STRIDED_CYCLES = 1 / 8
+_STRIDED_CYCLES = 1 / 4
+_CYCLES_TO_REDUCE_A_ROW = 16  # across the lanes of a warp
 
 
 class KernelFacts(NamedTuple):
@@ -25,7 +26,7 @@ class KernelFacts(NamedTuple):
 
     ops: float
     loads: float
-    special_functions: float  # exponentials, divisions and the like
+    special_functions: float  # divisions, logarithms and the like, by their cost in exponentials
     random_numbers: float
     reductions: float
     passes: int  # over each row
@@ -59,10 +60,14 @@ def _generated(op: Arguments, target: Target) -> list[Part]:
     rows = elements / length
     is_coalesced = facts["tiled"] or facts["across_rows"]
     cycles_each = sum(facts[name] * cycles for name, cycles in _CYCLES.items())
-    cycles_each += 0 if is_coalesced else facts["strided"] * _STRIDED_CYCLES
+    scattered = 0 if is_coalesced else facts["strided"]
+    cycles_each += scattered * _STRIDED_CYCLES
+    cycles_each += 0 if facts["across_rows"] else facts["reductions"] * _CYCLES_TO_REDUCE_A_ROW / length
 
     sizes = {"elements": elements, "bytes_each": nbytes / elements, "itemsize": 2, "run": LONGEST_RUN}
     sizes |= {"row": length, "work": 1 + facts["ops"], "loads": 1 + facts["loads"], "divisions": 1 + facts["divisions"]}
+    sizes |= {"special": 1 + facts["special_functions"], "scattered": 1 + scattered}
+    sizes |= {"reductions": 1 + facts["reductions"]}
     features = features_of(
         ["compiled", "generated", "plain"],
         sizes,
