@@ -11,7 +11,7 @@ PYTORCH_STEP = ""
 
 # The weights are chosen. Each is the sum over a dataset, however many observations that has.
 STEP_WEIGHTS = {
-    "traces": 2.6,
+    "traces": 3.5,
     "op pairs": 1.5,
     "fewer SMs": 1.0,
     "hopper": 0.6,
@@ -36,7 +36,7 @@ STEP_WEIGHTS = {
 # Each of these was timed by a harness of its own.
 BENCHMARK_WEIGHTS = {
     "published on older software": 0.8,
-    "sweep": 2.3,
+    "sweep": 3.0,
     "neusight": 2.5,
     "aiconfigurator": 1.0,
     "aiconfigurator attention": 0.3,

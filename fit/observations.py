@@ -1,7 +1,7 @@
 """The one form that all measurements take: ops, the GPU that ran them, and the time that they took together."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ _SMALL_OPS_PER_SAMPLE = 5  # chosen
 _MOST_GUESSED_SHARE = 0.02  # chosen: of a step's time, in ops that have no rule
 _MOST_HOST_US_PER_LAUNCH = 30  # chosen: a step that is quicker than this may have waited for its host
 _LEAST_COST_US = 1e-6  # keeps a view's cost above zero
+_LEAST_SHARE_OF_KIND = 0.012  # chosen: of a dataset's weight
+_MOST_FAVOUR = 8  # chosen: the factor on a rare op's weight
 _BALANCE_EXPONENT = 0.7  # chosen: 0 gives every row the same say, and 1 every GPU
 
 
@@ -122,6 +124,23 @@ def subsample(costs: list[float], small_share: float = _SMALL_OP_SHARE) -> list[
         group_cost = sum(costs[position] for position in group)
         kept.append(KeptOp(median, group_cost / costs[median]))
     return kept
+
+
+def favour_rare_ops(observations: list[Observation]) -> None:
+    """Changes the weights of single ops, so that whole steps cannot put their errors down to a rare kind of op."""
+    totals: dict[Hashable, float] = defaultdict(float)
+    for observation in observations:
+        totals[_kind_of_op(observation)] += observation.weight
+    least_total = _LEAST_SHARE_OF_KIND * sum(totals.values())
+    for observation in observations:
+        factor = least_total / totals[_kind_of_op(observation)]
+        observation.weight *= min(max(1.0, factor), _MOST_FAVOUR)
+
+
+def _kind_of_op(observation: Observation) -> Hashable:
+    part = observation.runs[0].parts[0]
+    first_tag, _ = part.features[0]
+    return part.network, first_tag, dict(part.features).get("backward")
 
 
 def balance_gpus(observations: list[Observation]) -> None:

@@ -12,6 +12,7 @@ from kerbitat.cost.uncertainty import Z_90, Causes
 
 _COVERAGE = 0.9  # the share of true times that a range is to hold, which Z_90 is for
 _REPEAT_SIGMA = 0.006  # chosen: about the spread between two timings of one step
+_OLDER_SOFTWARE = "published-older"  # Its age is a further cause, which no prediction has.
 
 # These are chosen.
 _BALANCE_EXPONENT = 0.8  # 0 gives every case the same say, and 1 every group of cases
@@ -40,7 +41,7 @@ def variances(validations: list[list[Result]]) -> Floats:
                 continue
             groups.append(_Group(validation, case.suite, case.source))
             log_errors.append(np.log(answer.step_ms / case.truth_ms))
-            causes_by_answer.append(answer.causes)
+            causes_by_answer.append([*answer.causes, case.suite == _OLDER_SOFTWARE])
 
     group_sizes = Counter(groups)
     weights = np.array([group_sizes[group] ** -_BALANCE_EXPONENT for group in groups])
@@ -55,6 +56,6 @@ def variances(validations: list[list[Result]]) -> Floats:
         penalty = _PRIOR_WEIGHT * ((log_sigmas - np.log(_PRIOR_SIGMA)) ** 2).sum()
         return np.average(pinball_loss, weights=weights) + penalty
 
-    start = np.full(len(Causes._fields), np.log(_PRIOR_SIGMA))
+    start = np.full(causes.shape[1], np.log(_PRIOR_SIGMA))
     log_sigmas = minimize(loss, start, method="Powell").x
-    return np.exp(2 * log_sigmas)
+    return np.exp(2 * log_sigmas[: len(Causes._fields)])

@@ -25,12 +25,13 @@ _LAUNCHING = {
 _START = {
     **_LAUNCHING, **{f"{kind}_backward": us for kind, us in _LAUNCHING.items()},
     "tracked": 2.0, "list": 20.0, "listed_tensor": 0.5, "further_launch": 5.0, "compiled_launch": 15.0,
-    PYTHON_CALL: 0.4,
+    "compiled_backward": 15.0, "rnn_launch": 5.0, PYTHON_CALL: 0.4,
 }  # fmt: skip
 
 # These are chosen.
 _PULL = 0.5  # Weaker ones gain a point more, but by times that no op has: kinds that come together stand in for others.
 _MACHINE_PULL = 0.7  # towards the usual host, on one whose speed was not measured
+_USUAL_ERROR = 0.2  # Larger ones count less: a step may have waited for its GPU unseen.
 _LONGEST_QUEUE = 1800  # launches, beyond which the host may have waited for room
 _MOST_BUSY_SHARE = 0.8  # of a step in which the GPU has kept up with the host
 _MOST_BUSY_SHARE_WITH_WAITS = 0.6
@@ -103,7 +104,7 @@ class _Problem:
         def residuals(values: Floats) -> Floats:
             return np.append(self.log_errors(values)[is_seen], self._pulls * values)
 
-        return least_squares(residuals, np.zeros(len(self._pulls))).x
+        return least_squares(residuals, np.zeros(len(self._pulls)), loss="soft_l1", f_scale=_USUAL_ERROR).x
 
     def log_errors(self, values: Floats) -> Floats:
         unit_us = list(_op_host_us(values).values())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from fit.families import family_of
-from fit.observations import Anchor, Observation, Run, subsample
+from fit.observations import Anchor, Observation, Run, favour_rare_ops, subsample
 from fit.recordings import Recording, Sample, condense, read_recordings
 from fit.sources.generated import with_generated_calls
 from kerbitat.cost.kernel_groups import busy_us
@@ -50,10 +50,10 @@ class ModelledSample(NamedTuple):
 
 def observations(traces: Traces) -> list[Observation]:
     found: list[Observation] = []
-    for recording in read_sweeps():
-        found += _single_ops(recording, "sweep")
-    for recording in traces.values():
-        found += _single_ops(recording, "traces")
+    for dataset, recordings in (("sweep", read_sweeps()), ("traces", list(traces.values()))):
+        single_ops = [one for recording in recordings for one in _single_ops(recording, dataset)]
+        favour_rare_ops(single_ops)
+        found += single_ops
     for source, target in same_workload_pairs(traces.values()):
         found += _op_pairs(source, target)
 

@@ -19,6 +19,7 @@ from kerbitat.ops import FAMILIES, LIBRARY_FAMILIES
 
 Z_90 = 1.645  # So many sigmas to each side hold nine cases in ten.
 REPEAT_SIGMA = 0.006  # measured: device time, between two runs on one GPU
+_TRACED_ARCHITECTURE = (9, 0)  # of the GPUs that all of the fit's traces come from
 WORK_KINDS = 2 * (len(LIBRARY_FAMILIES) + 1)
 
 # All chosen: no measurements stand behind these.
@@ -38,6 +39,10 @@ class Causes(NamedTuple):
     few_convolutions: float = 0.0
     no_shapes: float = 0.0
     no_recording: float = 0.0
+    # With no recording, errors are least for matmuls, and on the architecture on which each op was timed.
+    unrecorded_convolutions: float = 0.0
+    unrecorded_other_ops: float = 0.0
+    untraced_architecture: float = 0.0
 
 
 def work_kind(family: str, on_tensor_cores: bool) -> int:
@@ -87,8 +92,15 @@ def causes(source: Gpu | None, target: Gpu, costs: Costs, row: int) -> Causes:
     few_convolutions = _concentration(costs, shares * costs.is_of("convolution"))
     familiarity = _familiarity(model(), target)
     if source is None:
-        unfamiliar = float(share_by_kind @ (1 - familiarity))
-        return Causes(unfamiliar_gpu=unfamiliar, few_ops=few_ops, few_convolutions=few_convolutions, no_recording=1.0)
+        return Causes(
+            unfamiliar_gpu=float(share_by_kind @ (1 - familiarity)),
+            few_ops=few_ops,
+            few_convolutions=few_convolutions,
+            no_recording=1.0,
+            unrecorded_convolutions=shares[costs.is_of("convolution", "rnn")].sum() ** 2,
+            unrecorded_other_ops=shares[~costs.is_of(*LIBRARY_FAMILIES)].sum() ** 2,
+            untraced_architecture=float(target.compute_capability != _TRACED_ARCHITECTURE),
+        )
 
     distance = _distance(source, target)
     is_other_architecture = source.compute_capability != target.compute_capability

@@ -16,19 +16,24 @@ GRAPH_LAUNCH_US = 8.0  # chosen: the host's time to launch a CUDA graph
 GRAPH_GAP_US = 0.3  # chosen: between two of its kernels
 PYTHON_CALL = "python_call"
 
-Mode = Literal["plain", "tracked", "backward", "compiled"]  # tracked: a forward op that autograd records
+_LIBRARY_KINDS = ("gemm", "convolution", "attention")
+
+# tracked: a forward op that autograd records
+Mode = Literal["plain", "tracked", "backward", "compiled", "compiled_backward"]
 Units = dict[str, float]  # amounts of the things whose times are in `Constants.op_host_us`
 
 
 def host_units(call: Call, mode: Mode, launches: float) -> Units:
     """What an op asks of the host. Each unit includes the dispatch or autograd around it."""
-    kind = "from_python" if call.name.startswith("triton::") else spec_of(call.name).host
-    if mode == "compiled":
-        return {"compiled_launch": launches}
+    spec = spec_of(call.name)
+    kind = "from_python" if call.name.startswith("triton::") else spec.host
+    further = {"rnn_launch" if spec.family == "rnn" else "further_launch": max(0.0, launches - 1)}
+    if mode in ("compiled", "compiled_backward"):  # It calls libraries as eager code does, with no autograd around.
+        library_call = {kind: 1.0} | further if kind in _LIBRARY_KINDS else {"compiled_launch": launches}
+        return library_call | {"compiled_backward": float(mode == "compiled_backward" and launches > 0)}
     if kind == "list":
         return {"list": 1.0, "listed_tensor": float(sum(map(len, call.tensors)))}
     unit = kind if launches else "view"
-    further = {"further_launch": max(0.0, launches - 1)}
     if mode == "backward":
         return {f"{unit}_backward": 1.0} | further
     return {unit: 1.0, "tracked": float(mode == "tracked")} | further
@@ -41,7 +46,7 @@ def _modes(nodes: Sequence[Node]) -> list[Mode]:
 
     def mode_of(node: Node) -> Mode:
         if node.compiled:
-            return "compiled"
+            return "compiled_backward" if node.phase == "backward" else "compiled"
         if node.phase == "backward":
             return "backward"
         is_tracked = node.recorded_op in differentiated or (tracks_all and node.phase == "forward")

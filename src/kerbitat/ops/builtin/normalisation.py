@@ -65,8 +65,9 @@ def _layer_norm(op: Arguments, target: Target) -> list[Part]:
 
 
 def _group_norm(op: Arguments, target: Target) -> list[Part]:
+    """The forward pass gives each group of a sample to one block, and the backward pass each channel."""
     x = op.tensor("input")
-    length = prod(x.shape[1:]) // op.integer("groups")
+    length = prod(x.shape[2:]) if op.spec.is_backward else prod(x.shape[1:]) // op.integer("groups")
     return row_parts(["group norm"], x, length, _passes(op), backward=op.spec.is_backward)
 
 

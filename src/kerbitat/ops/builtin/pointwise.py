@@ -87,7 +87,7 @@ def pointwise_part(
         inputs=len(inputs),
         broadcast=has_broadcast,
         mixed=len({tensor.dtype for tensor in operands} - {"bool"}) > 1,
-        widening=any(tensor.itemsize < output.itemsize for tensor in unbroadcast),
+        widening=any(tensor.itemsize < output.itemsize for tensor in unbroadcast if tensor.dtype != "bool"),
         bfloat16=output.dtype == BF16.dtype,
         in_place=in_place,
     )
