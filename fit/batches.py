@@ -8,7 +8,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from fit.datasets import PYTORCH_STEP, harness_of
+from fit.datasets import ON_OLD_KERNELS, PYTORCH_STEP, harness_of
 from fit.observations import Anchor, Observation, Run
 from kerbitat.cost.model import anchoring
 from kerbitat.cost.model.groups import KERNEL_GROUPS, kernel_groups_of
@@ -142,6 +142,8 @@ class Batch:
         sources = [_Op(anchor.parts, sites.index[Site(anchor.gpu, PYTORCH_STEP)]) for anchor in anchors]
         self.first_anchor_entry = sum(len(op.parts) for op in targets)
         self._index_entries(targets + sources, vocabulary)
+        is_old = [observations[number].dataset in ON_OLD_KERNELS for number in observation_of_target]
+        self.is_old_entry = torch.tensor(is_old + [False] * len(sources))[self.op_of_entry]
 
     def _index_entries(self, ops: list[_Op], vocabulary: Vocabulary) -> None:
         """A network runs once for each distinct part. Those are sorted by network, so that their outputs line up."""
@@ -199,6 +201,7 @@ class Batch:
 
     def _demand(self, outputs_of_part: Tensor, parameters: Parameters, sites: Sites) -> Demand:
         outputs = outputs_of_part.index_select(0, self.part_of_entry)
+        outputs = torch.where(self.is_old_entry[:, None], outputs.detach(), outputs)
 
         # A site's shifts are the sum of its kernel groups'. Axes: site, kernel group, network, summary, correction.
         shifts = torch.einsum("gk,knso->gnso", sites.in_kernel_group, parameters["shifts"])

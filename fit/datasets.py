@@ -47,6 +47,8 @@ BENCHMARK_WEIGHTS = {
     "deepbench": 0.3,
     "deepbench convolution": 0.3,
 }
+# Whole steps on kernels that have since been rewritten. They tell how GPUs differ, but not what an op takes today.
+ON_OLD_KERNELS = {"published on older software", "timm train"}
 _WEIGHTS = STEP_WEIGHTS | BENCHMARK_WEIGHTS
 
 
