@@ -18,7 +18,9 @@ LIBRARY_FAMILIES = ("gemm", "convolution", "attention", "rnn")  # those whose ke
 
 # The kinds of op whose time on the host is fitted apart. An op that launches nothing counts as a view.
 # from_python: a library launches the kernel from Python of its own, through Triton or ctypes.
-HostCost = Literal["launch", "cast", "gemm", "convolution", "attention", "norm", "batch_norm", "list", "from_python"]
+HostCost = Literal[
+    "launch", "cast", "gemm", "convolution", "attention", "norm", "batch_norm", "list", "from_python", "collective"
+]
 
 
 class Autocast(Enum):

@@ -111,6 +111,7 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
     gpu = run.gpus[index]
     priced = run.usual.priced
     gpu_count = scenario.gpus if scenario.gpus > 1 else profile.world_size
+    replicas = max(1, gpu_count // profile.ranks_per_batch)
     batch_on_each = scenario.batch or scenario.recorded_batch or profile.batch
 
     fed = Pace(float(times.step_us) / 1e3, float(times.low_us) / 1e3, float(times.high_us) / 1e3)
@@ -134,8 +135,8 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
         source_ms=source_ms,
         speedup=source_ms / pace.step_ms if source_ms else None,
         gpus=gpu_count,
-        batch=batch_on_each * gpu_count if batch_on_each else None,
-        tokens=round(profile.tokens * run.usual.batch_ratio) * gpu_count if profile.tokens else None,
+        batch=batch_on_each * replicas if batch_on_each else None,
+        tokens=round(profile.tokens * run.usual.batch_ratio) * replicas if profile.tokens else None,
         peak_memory_bytes=memory.peak_bytes,
         peak_in=memory.peak_in,
         memory_bytes_by_kind=memory.bytes_by_kind,

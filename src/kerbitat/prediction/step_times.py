@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kerbitat.cost.costs import BASES, Floats
-from kerbitat.prediction.ranges import time_step
+from kerbitat.prediction.ranges import Timing, time_step
 from kerbitat.prediction.results import Bound
 from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER, Schedule, covered_us
 from kerbitat.simulate.pricing.priced import PricedStep
@@ -56,7 +56,7 @@ def times_of(priced: PricedStep) -> StepTimes:
         host_us=each_gpu * priced.schedule.host_us,
         idle_us=each_gpu * priced.idle_us,
         host_bound_us=timing.host_weight * timing.step_us,
-        us_by_bound=_us_by_bound(priced, timing.end_us),
+        us_by_bound=_us_by_bound_beside_traffic(priced, timing),
         us_by_basis=costs.time_us @ has_basis,
         launches=costs.launches.sum(axis=1),
         flops=costs.flops.sum(axis=1),
@@ -69,6 +69,16 @@ def weighted_sum(terms: Sequence[tuple[float, StepTimes]]) -> StepTimes:
     weighted_steps = [[weight * figure for figure in times] for weight, times in terms]
     figures_by_field = zip(*weighted_steps, strict=True)
     return StepTimes(*(np.sum(figures, axis=0) for figures in figures_by_field))
+
+
+def _us_by_bound_beside_traffic(priced: PricedStep, timing: Timing) -> Floats:
+    """Where it is known, communication is all that the collectives add to the step, by slowing kernels too."""
+    if priced.without_traffic is None:
+        return _us_by_bound(priced, timing.end_us)
+    alone = priced.without_traffic.played()
+    us_by_bound = _us_by_bound(priced.without_traffic, alone.end_us)
+    us_by_bound[:, DEVICE_BOUNDS.index("communication")] = np.maximum(timing.step_us - alone.step_us, 0.0)
+    return us_by_bound
 
 
 def _us_by_bound(priced: PricedStep, end_us: Floats) -> Floats:

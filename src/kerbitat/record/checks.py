@@ -13,6 +13,7 @@ MAX_COUNT = 2**53  # elements, bytes
 MAX_DIMENSIONS = 64
 MAX_TIME_US = 1e13  # four months
 MAX_RANKS = 2**24
+_MAX_STREAM = 2**24
 _MAX_ID = 2**63 - 1
 
 Bounds = dict[str, tuple[float, float]]
@@ -57,6 +58,7 @@ def _value_faults(profile: Profile) -> Iterator[str]:
         "step_ms": (1e-9, MAX_TIME_US / 1e3), "host_ms": (0, MAX_TIME_US / 1e3), "peak_memory_bytes": _COUNT,
         "peak_reserved_bytes": _COUNT, "resident_bytes": _COUNT, "batch": (1, MAX_COUNT), "tokens": _COUNT,
         "python_events": _COUNT, "rank": (-1, MAX_RANKS), "world_size": (1, MAX_RANKS),
+        "ranks_per_batch": (1, MAX_RANKS),
     })  # fmt: skip
 
 
@@ -77,6 +79,11 @@ def _structure_faults(profile: Profile) -> Iterator[str]:
     yield from _out_of_bounds("an allocation", profile.allocations, {"nbytes": _COUNT, "first_op": op, "last_op": op})
     if any(0 <= one.last_op < one.first_op for one in profile.allocations):
         yield "an allocation is freed before it is made"
+    yield from _out_of_bounds("an op", profile.ops, {"stream": (0, _MAX_STREAM), "group": (-1, len(profile.groups) - 1)})
+    if any(not 0 <= awaited < index for index, op in enumerate(profile.ops) for awaited in op.after):
+        yield "an op waits for one that does not come before it"
+    if not all(group.ranks and 0 <= min(group.ranks) <= max(group.ranks) <= MAX_RANKS for group in profile.groups):
+        yield "a group has impossible ranks"
     if any(op.parent >= index for index, op in enumerate(profile.ops)):
         yield "an op comes before the op that encloses it"
     if any(allocation.storage >= 0 for allocation in profile.allocations) and not _names_all_storages(profile):

@@ -37,6 +37,16 @@ class Op(Struct, array_like=True, gc=False):
     forward_op: int = -1  # dry run: the op whose gradients this one works out
     generated: bool = False  # dry run: the compiler itself has chosen it, so that its fusion need not be estimated
     python_calls: int = -1  # dry run: the Python functions that were called since the op before
+    stream: int = 0  # dry run
+    after: tuple[int, ...] = ()  # dry run: the ops on other streams that it waits for
+    group: int = -1  # of a dry run's collective: an index into Profile.groups
+
+
+class Group(Struct, array_like=True, frozen=True, cache_hash=True):
+    """The ranks that take part in a collective. Of a send or a receive: this rank, and then its peer."""
+
+    name: str
+    ranks: tuple[int, ...]
 
 
 class Kernel(Struct, array_like=True, gc=False):

@@ -8,7 +8,7 @@ from kerbitat.files import PathLike, write_atomically
 from kerbitat.notices import UNCODED, Notice, texts
 from kerbitat.record.calls import Call
 from kerbitat.record.encoding import encode
-from kerbitat.record.events import Allocation, Device, Host, HostCall, Kernel, Op, Region, Settings
+from kerbitat.record.events import Allocation, Device, Group, Host, HostCall, Kernel, Op, Region, Settings
 
 Origin = Literal["live", "dry", "kineto", "nsys", "ncu"]
 StretchKind = Literal["step", "setup", "warm_up", "short_batch", "validation", "after_loop"]
@@ -64,6 +64,8 @@ class Profile(Struct, kw_only=True, omit_defaults=True, dict=True, weakref=True)
     python_events: int = 0  # Python calls recorded (with_stack=True), each of which slowed the host
     rank: int | None = None
     world_size: int = 1
+    ranks_per_batch: int = 1  # that work on the same samples, as under tensor parallelism
+    groups: list[Group] = []  # of a dry run's collectives
     weight: float = 1.0  # how often this runs in the mean step; for another stretch, in one occurrence of its kind
     count: float = 1.0  # and in all that was watched
     stretches: list[Stretch] = []

@@ -1,12 +1,14 @@
-"""From a dry run to its work graph: one node for each op, on one stream."""
+"""From a dry run to its work graph: one node for each op."""
 
 from dataclasses import replace
 
 from kerbitat.ops import Lowered, arguments_of
+from kerbitat.ops.builtin.collectives import collective_of, whole_buffer_bytes
 from kerbitat.ops.builtin.copies import Transfer
-from kerbitat.record import Call, Host, Profile
+from kerbitat.record import Call, Group, Host, Profile
 from kerbitat.simulate.constants import STAGED_COPY_BYTES, fitted
-from kerbitat.simulate.graph import Gradient, HostWait, Node, WorkGraph
+from kerbitat.simulate.engine import COMMUNICATION, COMPUTE
+from kerbitat.simulate.graph import Exchange, Gradient, HostWait, Node, WorkGraph
 from kerbitat.simulate.host import GRAPH_GAP_US
 
 _NOTHING_MEASURED = (
@@ -25,6 +27,10 @@ def graph_of_dry_run(profile: Profile) -> WorkGraph:
             module=op.module,
             line=op.line,
             recorded_op=index,
+            exchange=exchange_of(profile.calls[op.call], profile.groups[op.group]) if op.group >= 0 else None,
+            stream=op.stream,
+            lane=COMMUNICATION if op.group >= 0 else COMPUTE,
+            after=op.after,
             waits=(HostWait((index,)),) if blocks_host[op.call] else (),
             gap_us=GRAPH_GAP_US if op.replayed else gap_us,
             in_cuda_graph=op.replayed,
@@ -42,9 +48,14 @@ def graph_of_dry_run(profile: Profile) -> WorkGraph:
         settings=profile.settings,
         allocations=profile.allocations,
         gradients=_gradients(profile),
+        world_size=profile.world_size,
         explanation=(_NOTHING_MEASURED,),
     )
     return _on_host(graph, profile.host) if profile.host else graph
+
+
+def exchange_of(call: Call, group: Group) -> Exchange:
+    return Exchange(collective_of(call), whole_buffer_bytes(call), len(group.ranks), group)
 
 
 def _on_host(graph: WorkGraph, host: Host) -> WorkGraph:

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from kerbitat.notices import Notice
-from kerbitat.record import Allocation, Call, Kernel, Settings
+from kerbitat.record import Allocation, Call, Group, Kernel, Settings
 from kerbitat.record.events import Phase
 from kerbitat.simulate.engine import COMPUTE
 from kerbitat.simulate.from_trace.baseline import Baseline
@@ -45,6 +45,7 @@ class Exchange(NamedTuple):
     collective: str
     nbytes: float
     gpus: int
+    group: Group | None = None  # None: its GPUs are taken to lie side by side
 
 
 class Node(Struct, frozen=True, kw_only=True, gc=False):
@@ -106,6 +107,7 @@ class WorkGraph:
     is_peak_measured: bool = False  # The allocations are then only shares of that peak, and all live at once.
     is_state_guessed: bool = False  # So are those shares, and no notice has said so yet.
     gradients: Sequence[Gradient] = ()
+    world_size: int = 1  # of the job that a dry run was one rank of
 
     # What the passes have done, and how much doubt that adds: log-scale errors
     explanation: tuple[str, ...] = ()

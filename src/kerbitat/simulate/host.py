@@ -14,6 +14,7 @@ from kerbitat.simulate.graph import NO_NODE, Node
 LAUNCH_REFERENCE = "H100 SXM"  # the GPU with which the host's costs were measured
 GRAPH_LAUNCH_US = 8.0  # chosen: the host's time to launch a CUDA graph
 GRAPH_GAP_US = 0.3  # chosen: between two of its kernels
+_COLLECTIVE_US = 40.0  # chosen: c10d's and NCCL's own work for one
 PYTHON_CALL = "python_call"
 
 _LIBRARY_KINDS = ("gemm", "convolution", "attention")
@@ -81,7 +82,7 @@ def python_calls(nodes: Sequence[Node], usual_calls: float) -> Floats:
 
 def modelled_host_us(nodes: Sequence[Node], launches: Floats) -> Floats:
     """For each node. A CUDA graph is launched once, with its first node."""
-    us_of_unit = fitted().op_host_us
+    us_of_unit = fitted().op_host_us | dict.fromkeys(("collective", "collective_backward"), _COLLECTIVE_US)
     distinct_units, number_of_node = units_by_node(nodes, launches)
     distinct_us = [sum(us_of_unit[unit] * amount for unit, amount in units.items()) for units in distinct_units]
     host_us = np.array(distinct_us, float)[number_of_node]

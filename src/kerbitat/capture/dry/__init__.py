@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from kerbitat.capture.dry.ranks import Ranks
 from kerbitat.capture.guard import Guard, Protection, workspace_for
 from kerbitat.capture.script import Script
 from kerbitat.errors import CaptureError
@@ -31,6 +32,7 @@ def _need_torch() -> None:
 def dry_run(
     build: Callable[[], Callable[[], object]],
     *,
+    gpus: int = 1,
     guard: bool = True,
     writable: Iterable[PathLike] = (),
     quick_compile: bool = False,
@@ -54,7 +56,7 @@ def dry_run(
     with (
         workspace_for(protection, held_back.append) as workspace,
         Guard(workspace) as files,
-        Session(files, quick_compile=quick_compile) as session,
+        Session(files, quick_compile=quick_compile, ranks=Ranks(gpus)) as session,
     ):
         step = build()
         if not callable(step):

@@ -1,8 +1,7 @@
-"""Stand-ins for `torch.cuda` and `torch.accelerator`: one GPU, one stream, and no clock."""
+"""Stand-ins for `torch.cuda` and `torch.accelerator`: one GPU, and no clock."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
@@ -14,11 +13,10 @@ from kerbitat.capture.dry import private
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.operators import map_tensors
 from kerbitat.capture.dry.repeats import corrected_ops
-from kerbitat.capture.dry.storages import CPU, CUDA
+from kerbitat.capture.dry.storages import CPU
+from kerbitat.capture.dry.streams import stream_functions, stream_types
 from kerbitat.capture.patches import Patches
 from kerbitat.notices import NoticeKind, Weight
-from kerbitat.ops.builtin.views import SYNCHRONIZE
-from kerbitat.record import Call
 
 # Code that asks is told of an Ampere card with 80 GB: the oldest that takes every usual fast path.
 _PROPERTIES = SimpleNamespace(
@@ -29,7 +27,7 @@ _PROPERTIES = SimpleNamespace(
     max_threads_per_block=1024, is_multi_gpu_board=0, pci_bus_id=0, pci_device_id=0, pci_domain_id=0,
 )  # fmt: skip
 _IGNORED = """
-    init set_device set_device_index set_stream empty_cache ipc_collect manual_seed manual_seed_all seed seed_all
+    init set_device set_device_index empty_cache ipc_collect manual_seed manual_seed_all seed seed_all
     set_rng_state set_rng_state_all reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached
     reset_accumulated_memory_stats set_per_process_memory_fraction set_sync_debug_mode
 """
@@ -52,12 +50,7 @@ def _constant(value: Any) -> Callable[..., Any]:
 
 
 class _Handle:
-    """What streams, events and device guards share: they take any arguments and never have to wait."""
-
-    device, device_index, cuda_stream = CUDA, 0, 0
-    wait = wait_event = wait_stream = record = _constant(None)
-    query = _constant(True)
-    elapsed_time = _constant(1.0)
+    """A device guard or a graph, which takes any arguments."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -67,9 +60,6 @@ class _Handle:
 
     def __exit__(self, *_: object) -> None:
         pass
-
-    def record_event(self, event: Any = None) -> Any:
-        return event or self
 
 
 def _graph_types(run: Dispatcher) -> dict[str, type]:
@@ -128,14 +118,19 @@ def _legacy_type(name: str) -> type:
     return type(name, (), {"__new__": new, "__module__": "torch.cuda", "dtype": getattr(torch, name).dtype})
 
 
+def _resize(run: Dispatcher, original: Callable[..., Any], storage: torch.UntypedStorage, nbytes: int) -> Any:
+    resized = original(storage, nbytes)
+    run.ledger.resized(storage)
+    return resized
+
+
 def _on_one_gpu(parallel: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_tensors(torch.Tensor.cuda, (args, kwargs))
     return parallel.module(*args, **kwargs)
 
 
-def install_cuda(run: Dispatcher, patches: Patches) -> None:
-    def synchronize(*_: Any, **__: Any) -> None:
-        run.tape.add(Call(SYNCHRONIZE))
+def install_cuda(run: Dispatcher, patches: Patches, gpus: int = 1) -> None:
+    """`gpus` are those that the machine says it has."""
 
     def describing(value: Any, *_: Any, **__: Any) -> Any:
         if not run.is_tracing and run.tape.generated is None:  # The compiler asks for its own sake.
@@ -145,26 +140,25 @@ def install_cuda(run: Dispatcher, patches: Patches) -> None:
     def is_capturing(*_: Any) -> bool:
         return run.tape.is_capturing_graph
 
-    handle = type("Handle", (_Handle,), {"synchronize": synchronize, "is_capturing": is_capturing})
     memory = (_PROPERTIES.total_memory, _PROPERTIES.total_memory)
     state = torch.zeros(16, dtype=torch.uint8, device=CPU)
     constants = dict.fromkeys(_IGNORED.split()) | dict.fromkeys(_ZERO.split(), 0)
     constants |= {
-        "is_available": True, "is_bf16_supported": True, "is_tf32_supported": True, "device_count": 1,
-        "current_accelerator": torch.device("cuda"), "current_stream": handle(), "default_stream": handle(),
+        "is_available": True, "is_bf16_supported": True, "is_tf32_supported": True, "device_count": gpus,
+        "current_accelerator": torch.device("cuda"),
         "get_device_name": _PROPERTIES.name, "memory_stats": defaultdict(int), "memory_summary": "",
-        "get_rng_state": state, "get_rng_state_all": [state], "graph_pool_handle": (0, 0), "stream": nullcontext(),
+        "get_rng_state": state, "get_rng_state_all": [state], "graph_pool_handle": (0, 0),
     }  # fmt: skip
     functions: dict[str, Any] = {name: _constant(value) for name, value in constants.items()}
+    functions |= stream_functions(run.tape)
     functions |= {
-        "synchronize": synchronize,
         "is_current_stream_capturing": is_capturing,
         "get_device_properties": partial(describing, _PROPERTIES),
         "get_device_capability": partial(describing, (_PROPERTIES.major, _PROPERTIES.minor)),
         "mem_get_info": partial(describing, memory),
         "get_memory_info": partial(describing, memory),
     }
-    types = dict.fromkeys(("Stream", "Event", "device", "device_of", "device_index"), handle) | _graph_types(run)
+    types = dict.fromkeys(("device", "device_of", "device_index"), _Handle) | _graph_types(run) | stream_types(run.tape)
     types |= {f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES}
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.accelerator):
         for name, function in functions.items():
@@ -174,6 +168,10 @@ def install_cuda(run: Dispatcher, patches: Patches) -> None:
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.replace(torch.cuda.nvtx, name, _constant(0))
     patches.wrap(torch.UntypedStorage, "data_ptr", lambda real, storage: real(storage) or run.ledger.address(storage))
+    patches.wrap(torch.UntypedStorage, "resize_", partial(_resize, run))
+    for name, kind in stream_types(run.tape).items():
+        patches.set(torch, name, kind)
+    patches.replace(torch.Tensor, "record_stream", _constant(None))
     patches.set(torch, "Generator", _generator_type())
     patches.replace(torch.nn.DataParallel, "forward", _on_one_gpu)
     private.keep_cuda_asleep(patches)

@@ -27,6 +27,7 @@ class Cutter:
         self._calls = list(tape.calls)
         self._ops = ops = tape.ops[:end_op]
         self._repeats = tape.repeats
+        self._tape = tape
         self._passes = passes
         self._blocks = [block for block in blocks if block.nbytes]
         self._first = np.fromiter((block.first_op for block in self._blocks), np.int64, len(self._blocks))
@@ -79,6 +80,9 @@ class Cutter:
             allocations=allocations_of(blocks, calls, ops),
             batch=batch.samples or None,
             tokens=batch.tokens or None,
+            world_size=max(1, self._tape.world_size),
+            ranks_per_batch=self._tape.ranks_per_batch,
+            groups=list(self._tape.groups),
         )
 
     def _ops_in(self, ranges: Ranges, call_numbers: dict[int, int], storage_numbers: dict[int, int]) -> list[Op]:
@@ -95,6 +99,7 @@ class Cutter:
                 reads=renumbered(op.reads),
                 writes=renumbered(op.writes),
                 forward_op=position_of.get(op.forward_op, -1),
+                after=tuple(position_of[place] for place in op.after if place in position_of),
             )
             for places in ranges
             for op in corrected_ops(self._ops, self._repeats, places)

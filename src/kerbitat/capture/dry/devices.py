@@ -55,7 +55,6 @@ class DeviceMode(TorchFunctionMode):
             Tensor.pin_memory: self._pin,
             Tensor.is_pinned: lambda tensor, *_, **__: dispatcher.ledger.is_pinned(tensor),
             Tensor.data_ptr: self._data_ptr,
-            Tensor.record_stream: lambda *_: None,
             Tensor.data.__set__: self._set_data,
             torch.device: partial(self._naming_device, torch.device),
             private.parse_to: partial(self._naming_device, private.parse_to),

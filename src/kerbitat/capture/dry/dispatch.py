@@ -13,6 +13,7 @@ from kerbitat.capture.dry.history import History
 from kerbitat.capture.dry.operators import Schema, map_tensors, schema_of, tensors_in, value_of
 from kerbitat.capture.dry.shapes import RULES
 from kerbitat.capture.dry.storages import META, Ledger, Place, dtype_name
+from kerbitat.capture.dry.streams import wait_for
 from kerbitat.capture.dry.tape import Tape
 from kerbitat.capture.dry.values import Values
 from kerbitat.errors import CaptureError
@@ -81,6 +82,8 @@ class Dispatcher:
         self.gpu_ops = 0  # those of them that have touched a tensor with no data
         self.choices: dict[private.Operator, Callable[..., Any]] = {}
         self.stand_ins: dict[str, Callable[[Schema, list[Any]], Any]] = {}  # Each runs and records the op of its name.
+        self.exchanges: dict[str, Callable[[Schema, Any, dict[str, Any]], Any]] = {}  # likewise, on the CPU too
+        self._expected: dict[int, int] = {}  # by the number of a block: the place of the collective that will fill it
         self.weight_shapes: set[tuple[int, ...]] = set()
         self.active = True
         self._recipes: dict[Any, Any] = {}  # Most meta kernels are slow Python, and layers repeat.
@@ -128,6 +131,20 @@ class Dispatcher:
     def tags_of(self, tensors: list[torch.Tensor]) -> int:
         return reduce(or_, (block.tags for tensor in tensors if (block := self.ledger.find(tensor))), 0)
 
+    def expect(self, tensors: list[torch.Tensor], place: int) -> None:
+        """The op at that place fills them, on a stream of its own."""
+        self._expected |= {block.number: place for tensor in tensors if (block := self.ledger.find(tensor))}
+
+    def stop_expecting(self, place: int) -> None:
+        self._expected = {number: other for number, other in self._expected.items() if other != place}
+
+    def await_results(self, tensors: list[torch.Tensor]) -> None:
+        """Code waits for a collective before it uses the result, though C++ does so unseen."""
+        for number in map(self.ledger.number, tensors):
+            if (place := self._expected.get(number)) is not None:
+                wait_for(self.tape, place)
+                self.stop_expecting(place)
+
     def record_triton(self, name: str, arguments: list[Any]) -> None:
         """A Triton kernel writes into tensors that it is given, and does not say which."""
         with private.real_cpu():
@@ -141,11 +158,15 @@ class Dispatcher:
             raise CaptureError("A tensor is already on a real GPU. Create the model and its inputs inside the dry run.")
         meta_inputs = [tensor for tensor in inputs if tensor.is_meta]
         self.effort += 1
+        if exchange := self.exchanges.get(schema.name):
+            return exchange(schema, args, kwargs)
         if not meta_inputs and device != META:
             if self.observer:
                 self.observer.ran_on_cpu(schema)
             return self._on_cpu(schema, args, kwargs)
         self.gpu_ops += 1
+        if self._expected and not schema.is_view and not schema.reads_only_layouts:
+            self.await_results(meta_inputs)
         place = self._place(schema, meta_inputs, device)
         bound = schema.bind(args, kwargs)
         if stand_in := self.stand_ins.get(schema.name):
@@ -232,6 +253,8 @@ class RecordingMode(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
+        if private.is_faking():  # DTensor works out its results' shapes like that.
+            return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not _PLAIN for kind in types):
             return NotImplemented  # A tensor subclass first turns the op into ops on plain tensors.
         if not self._dispatcher.active:

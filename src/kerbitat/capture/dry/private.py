@@ -102,6 +102,11 @@ def without_mode(mode: Any) -> Iterator[None]:
         set_stack(before)
 
 
+def is_faking() -> bool:
+    """Whether ops are run on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_plain_autograd() -> bool:
     """Nothing but the dry run watches ops or saved tensors: no checkpoint, `vmap`, FLOP counter or tracer."""
     return (

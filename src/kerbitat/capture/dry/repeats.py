@@ -27,7 +27,8 @@ class Repeat(NamedTuple):
             forward_op += self.shift if is_inside else self.forward_shift
         reads = tuple(self.numbers.get(number, number) for number in op.reads)
         writes = tuple(self.numbers.get(number, number) for number in op.writes)
-        return replace(op, reads=reads, writes=writes, forward_op=forward_op)
+        after = tuple(place + self.shift for place in op.after)
+        return replace(op, reads=reads, writes=writes, forward_op=forward_op, after=after)
 
 
 def corrected_ops(ops: list[Op], repeats: list[Repeat], places: range) -> Iterator[Op]:

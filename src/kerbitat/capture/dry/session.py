@@ -28,6 +28,7 @@ from kerbitat.capture.dry.modules import Modules
 from kerbitat.capture.dry.operators import tensors_in
 from kerbitat.capture.dry.paging import install_paging
 from kerbitat.capture.dry.quantisation import install_quantisation
+from kerbitat.capture.dry.ranks import ALONE, Ranks
 from kerbitat.capture.dry.replay import Replayer
 from kerbitat.capture.dry.weights import install_weights
 from kerbitat.capture.guard import Guard
@@ -86,12 +87,13 @@ class Session:
         replays: bool = False,
         saves_placeholders: bool = False,
         quick_compile: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         """The `guard` is started with the session. `replays` and `saves_placeholders` are for whole scripts."""
         self.run = Dispatcher()
         self.patches = Patches()
         self._guard, self._replays, self._saves_placeholders = guard, replays, saves_placeholders
-        self._quick_compile = quick_compile
+        self._quick_compile, self._ranks = quick_compile, ranks
         self._modules = Modules(self.run, self.patches)
         self._devices = DeviceMode(self.run)
         self._autocast = Autocast(self.run)
@@ -134,7 +136,11 @@ class Session:
             autocast.install(patches, library)
             install_choices(run, autocast, library)
         install_compiler(run, patches, self._quick_compile)
-        install_cuda(run, patches)
+        install_cuda(run, patches, self._ranks.on_this_node)
+        if torch.distributed.is_available():
+            from kerbitat.capture.dry.distributed import install_cluster
+
+            install_cluster(run, patches, self._ranks)
         install_checkpoints(run, patches, self._guard if self._saves_placeholders else None)
         install_weights(run, patches, self._guard)
         install_flash_attention(run, patches)
@@ -197,6 +203,8 @@ class Session:
     def record(self, step: Callable[[], object], name: str) -> Profile:
         """The second run of `step`: the first makes the optimizer's state."""
         step()
+        if self.run.tape.world_size:  # DDP sorts its buckets anew in the second.
+            step()
         self.begin_step()
         step()
         return self.end_step(name)

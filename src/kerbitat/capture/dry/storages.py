@@ -111,6 +111,18 @@ class Ledger:
         self._live[key] = block
         block.watcher = weakref.ref(storage, lambda _: self._free(key))
 
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        """Its block is freed and another takes its place. That is how FSDP frees weights that modules still hold."""
+        old = self._live.get(id(storage))
+        if old is None or old.nbytes == storage.nbytes():
+            return
+        self._free(id(storage))
+        block = Block(next(self.numbers), storage.nbytes(), old.place, old.dtype, self._ops_so_far())
+        block.category, block.batched, block.phase = old.category, old.batched, old.phase
+        if block.place is Place.GPU:
+            self.blocks.append(block)
+        self.follow(storage, block)
+
     def backdate(self, ops: range, last_ops_by_size: dict[int, list[int]]) -> None:
         """These ops were replayed at once. Older blocks that are freed now would have been at these ops of them."""
         self._backdated = ops, last_ops_by_size

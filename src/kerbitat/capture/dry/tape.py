@@ -1,8 +1,10 @@
 """Every op that has run so far, each with the phase and the module that it belongs to."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import count
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from kerbitat.capture.dry.repeats import Numbers, Repeat
 from kerbitat.capture.failures import Author, Lines, author_of, lines_of
 from kerbitat.errors import CaptureError
 from kerbitat.notices import Notice
-from kerbitat.record import Call, Op
+from kerbitat.record import Call, Group, Op
 from kerbitat.record.events import Phase
 
 MAX_OPS = 5_000_000  # A training step of a 405B Llama has about 50,000.
@@ -34,6 +36,10 @@ class Generated:
 
     module: str  # that its present kernel comes from
     is_graphed: bool
+
+
+class _Thread(threading.local):
+    stream = 0
 
 
 def frames() -> Iterable[FrameType]:
@@ -82,10 +88,20 @@ class Tape:
         self.node_log: list[tuple[int, int]] | None = None  # if wanted: each backward op's place and autograd node
         self.python = PythonCalls()
         self.generated: Generated | None = None
+        self.thread = _Thread()
+        self.last_on_stream: dict[int, int] = {}  # the place of each one's latest op
+        self._stream_numbers = count(1)
+        self.host_stream = self.new_stream()  # for the host's waits, which hold up no stream
+        self.groups: list[Group] = []
+        self.world_size = 0  # once the code has set up its ranks
+        self.ranks_per_batch = 1
         self._estimated: dict[CodeType, bool] = {}
         self._guesses_in_step = 0
         self._step_start = 0
         self._nodes: dict[int, int] = {}  # the place of the op that made each autograd node
+
+    def new_stream(self) -> int:
+        return next(self._stream_numbers)
 
     def begin_step(self) -> None:
         self._step_start, self._guesses_in_step = len(self.ops), 0
@@ -141,6 +157,7 @@ class Tape:
 
     def add(self, call: Call) -> Op:
         op = Op(self.calls.setdefault(call, len(self.calls)), phase=self.phase(), python_calls=self.python.take())
+        op.stream = self.thread.stream
         op.module = self.modules[-1] if self.modules else ""
         op.compiled, op.replayed = self.compiled_state()
         # A checkpoint runs forward ops again, in backward.
@@ -179,6 +196,7 @@ class Tape:
         self.extend(ops)
 
     def extend(self, ops: list[Op]) -> None:
+        self.last_on_stream |= {op.stream: place for place, op in enumerate(ops, len(self.ops))}
         self.ops += ops
         self.grad_was_on += bytes([torch.is_grad_enabled()]) * len(ops)
         if len(self.ops) - self._step_start > MAX_OPS:

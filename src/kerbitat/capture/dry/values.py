@@ -88,6 +88,24 @@ class Values:
         if self._fits(tensor):
             self.store(tensor, values, guessed)
 
+    def can_hold(self, tensor: torch.Tensor) -> bool:
+        """Whether `assign` would leave it known."""
+        block = self._ledger.find(tensor)
+        is_whole = block is not None and block.nbytes == tensor.numel() * tensor.itemsize
+        return self.is_known(tensor) or (is_whole and self._fits(tensor))
+
+    def assign(self, tensor: torch.Tensor, values: torch.Tensor, guessed: bool) -> None:
+        """As if they were copied into it."""
+        block = self._ledger.find(tensor) if tensor.is_meta else None
+        if block is None:
+            tensor.copy_(values)
+        elif block.shadow is None:
+            self.store(tensor, values, guessed)
+        else:
+            block.shadow = block.shadow.clone()  # The lineage of another tensor may have borrowed it.
+            block.guessed |= guessed
+            _view(block.shadow, tensor).copy_(values)
+
     def foresee(self, results: Any) -> None:
         """The op that is followed next has been run on the CPU already, to learn its sizes."""
         self._foreseen = results

@@ -3,6 +3,7 @@
 from kerbitat.ops.builtin import (
     attention,
     bitsandbytes,
+    collectives,
     composite,
     convolution,
     copies,
@@ -22,6 +23,6 @@ from kerbitat.ops.builtin import (
 )
 
 __all__ = [
-    "attention", "bitsandbytes", "composite", "convolution", "copies", "flex", "generated", "indexing", "liger",
-    "lists", "matmul", "normalisation", "pointwise", "quantised", "recurrent", "reduction", "views", "windows",
+    "attention", "bitsandbytes", "collectives", "composite", "convolution", "copies", "flex", "generated", "indexing",
+    "liger", "lists", "matmul", "normalisation", "pointwise", "quantised", "recurrent", "reduction", "views", "windows",
 ]  # fmt: skip

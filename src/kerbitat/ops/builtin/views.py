@@ -6,6 +6,7 @@ from kerbitat.ops.spec import BatchAxis
 
 GRADIENT_STORE = "torch::autograd::AccumulateGrad"  # Only a trace shows it, around the ops that it may run.
 SYNCHRONIZE = "cuda::synchronize"  # A dry run's name for any of torch.cuda's waits,
+WAIT = "cuda::wait"  # for a stream's wait for another,
 KEPT_WIDE = "kerbitat::float"  # and for `.float()` on a tensor that is float32 already.
 ALIAS = "aten::alias"
 
@@ -25,4 +26,5 @@ define(
 )
 define(KEPT_WIDE, lowering=nothing, is_view=True)
 define(SYNCHRONIZE, lowering=nothing, waits_for_gpu=True)
+define(WAIT, lowering=nothing)
 define(GRADIENT_STORE, arguments="gradient", batch_axis=BatchAxis.NONE)

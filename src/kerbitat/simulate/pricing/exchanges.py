@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from kerbitat.cost import training_runs
 from kerbitat.cost.collectives import Fabric, collective_us, fabric_of
 from kerbitat.cost.costs import MODELLED, Costs, Floats, costs_of_times
+from kerbitat.record import Group
 from kerbitat.simulate.engine import COMPUTE
 from kerbitat.simulate.from_trace.baseline import Baseline, source_gpu
 from kerbitat.simulate.from_trace.lowering import recorded_exchanges
@@ -23,12 +25,23 @@ def cost_of_exchanges(nodes: list[Node], fabrics: list[Fabric]) -> Costs:
 
 
 def _transfer_us(exchanges: Sequence[Exchange], fabric: Fabric) -> Floats:
-    collectives, sizes, gpus = map(np.array, zip(*exchanges, strict=True))
+    collectives = np.array([exchange.collective for exchange in exchanges])
+    sizes = np.array([exchange.nbytes for exchange in exchanges])
+    gpus = np.array([exchange.gpus for exchange in exchanges])
+    per_domain = np.array([gpus_in_one_domain(exchange.group, fabric.domain) for exchange in exchanges])
     time_us = np.zeros(len(exchanges))
     for collective in set(collectives.tolist()):
         chosen = collectives == collective
-        time_us[chosen] = collective_us(collective, sizes[chosen], gpus[chosen], fabric)
+        time_us[chosen] = collective_us(collective, sizes[chosen], gpus[chosen], fabric, per_domain[chosen])
     return np.maximum(time_us, _SHORTEST_US)
+
+
+@lru_cache(maxsize=1024)
+def gpus_in_one_domain(group: Group | None, domain: int) -> float:
+    """Of a group, on average. Ranks fill one domain after another, as torchrun numbers them."""
+    if group is None:
+        return domain
+    return len(group.ranks) / len({rank // domain for rank in group.ranks})
 
 
 def as_in_a_training_run(costs: Costs, nodes: list[Node]) -> Costs:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kerbitat.cost.costs import Costs, Floats
 from kerbitat.gpus import Gpu
-from kerbitat.simulate.engine import Schedule
+from kerbitat.simulate.engine import Outcome, Schedule, simulate
 from kerbitat.simulate.graph import WorkGraph
 
 
@@ -24,6 +24,7 @@ class PricedStep:
     source_us: float | None = None  # the step on that GPU
     recorded_us: Floats | None = None  # and each item's time there
     correction: float = 1.0  # on the simulated step
+    without_traffic: "PricedStep | None" = None  # of distributed code's dry run: if its collectives took no time
 
     @property
     def idle_us(self) -> float:
@@ -34,3 +35,7 @@ class PricedStep:
         """[N, G] each item's time, with the gaps before its kernels."""
         gaps_us = self.costs.launches[chosen_gpus] * self.schedule.gap_us
         return np.ascontiguousarray((self.costs.time_us[chosen_gpus] + gaps_us).T)
+
+    def played(self) -> Outcome:
+        """On each GPU, with the host as it is predicted."""
+        return simulate(self.schedule, self.occupied_us(), np.ones(len(self.gpus)))

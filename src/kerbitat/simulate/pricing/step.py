@@ -21,6 +21,7 @@ from kerbitat.simulate.pricing.exchanges import (
     with_recorded_exchanges_repriced,
 )
 from kerbitat.simulate.pricing.kernels import cost_of_kernels
+from kerbitat.simulate.pricing.overlap import with_streams_sharing_the_gpu
 from kerbitat.simulate.pricing.priced import PricedStep
 from kerbitat.simulate.pricing.schedule import schedule_of
 from kerbitat.simulate.scenario import Scenario
@@ -64,14 +65,14 @@ def price(graph: WorkGraph, gpus: list[Gpu], scenario: Scenario) -> PricedStep:
         groups.append((exchanges, cost_of_exchanges(_at(nodes, exchanges), fabrics)))
     costs = _with_shares(interleaved(groups), nodes)
     if graph.communicates:
-        if len(exchanges):
+        if len(exchanges) and graph.world_size == 1:
             costs = as_in_a_training_run(costs, nodes)
         elif baseline and recorded_us is not None:
             costs = with_recorded_exchanges_repriced(costs, nodes, recorded_us, baseline, fabrics)
         modelled_share = _share_of_modelled_links(costs, nodes, recorded_us)
         sigmas.append(modelled_share * [fabric.sigma for fabric in fabrics])
 
-    return PricedStep(
+    priced = PricedStep(
         graph=graph,
         gpus=gpus,
         schedule=schedule_of(graph, costs, launches, reference_us),
@@ -83,6 +84,7 @@ def price(graph: WorkGraph, gpus: list[Gpu], scenario: Scenario) -> PricedStep:
         recorded_us=recorded_us,
         correction=baseline.correction if baseline else 1.0,
     )
+    return priced if baseline else with_streams_sharing_the_gpu(priced)
 
 
 def _positions_by_kind(nodes: list[Node]) -> tuple[Ints, Ints, Ints]:

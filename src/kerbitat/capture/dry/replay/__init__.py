@@ -77,6 +77,8 @@ class Replayer:
         private.wrap_backward(patches, self._backward)
 
     def run_pass(self, module: nn.Module, forward: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._run.tape.world_size:  # Wrappers keep state of their own from one pass to the next.
+            return forward()
         call = describe_call(self._run, self._autocast, module, args, kwargs)
         if call is None:
             return forward()

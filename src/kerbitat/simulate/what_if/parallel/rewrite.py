@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from kerbitat.errors import InputError
 from kerbitat.notices import NoticeKind, Weight
 from kerbitat.ops.builtin.copies import CAST
 from kerbitat.record import Allocation
 from kerbitat.simulate.engine import COMMUNICATION
+from kerbitat.simulate.from_dry_run import exchange_of
 from kerbitat.simulate.graph import NO_NODE, Exchange, Gradient, Node, WorkGraph, resized
 from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.scenario import Scenario
@@ -41,6 +43,8 @@ class _Planned(NamedTuple):
 
 
 def on_several_gpus(graph: WorkGraph, scenario: Scenario) -> WorkGraph:
+    if graph.world_size > 1:
+        return _as_its_own_rank(graph, scenario.gpus)
     if graph.communicates:
         return _regrouped(graph, scenario.gpus)
     if scenario.gpus == 1:
@@ -174,6 +178,24 @@ def _with_exchanges(graph: WorkGraph, planned: list[_Planned], gpus: int) -> Wor
             user = nodes[one.needed_by]
             nodes[one.needed_by] = structs.replace(user, after=(*user.after, collective.id))
     return replace(graph, nodes=nodes).with_nodes_added(added)
+
+
+def _as_its_own_rank(graph: WorkGraph, gpus: int) -> WorkGraph:
+    """The dry run of distributed code. Earlier passes may have resized what its collectives send."""
+    if gpus not in (1, graph.world_size):
+        raise InputError(
+            f"This is the dry run of one rank of {graph.world_size:,}, and its shards have that size. "
+            f"Dry-run the code again on {gpus:,} GPUs."
+        )
+    nodes = [
+        structs.replace(node, exchange=exchange_of(node.call, node.exchange.group))
+        if node.call and node.exchange and node.exchange.group
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=nodes).explained(
+        f"The code has run as one rank of {graph.world_size:,}, with its own collectives, streams and waits."
+    )
 
 
 def _regrouped(graph: WorkGraph, gpus: int) -> WorkGraph:

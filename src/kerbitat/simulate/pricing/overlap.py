@@ -1,0 +1,65 @@
+"""What a dry run's streams take from one another while they overlap.
+
+The engine lets streams overlap freely. So the step is played once to see what runs beside what, and then:
+
+- A kernel on the main stream takes longer by the time of the kernels beside it, since they share the whole GPU.
+- A kernel and a collective each lose a share of the time in which both run, to NCCL's SMs and its traffic through
+  memory. That share is fitted on published training runs.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerbitat.cost import training_runs
+from kerbitat.cost.costs import Floats
+from kerbitat.simulate.engine import COMMUNICATION, COMPUTE
+from kerbitat.simulate.pricing.priced import PricedStep
+
+Chosen = NDArray[np.bool_]
+
+
+def with_streams_sharing_the_gpu(priced: PricedStep) -> PricedStep:
+    schedule = priced.schedule
+    is_kernel = schedule.lane == COMPUTE
+    is_recorded_exchange = (schedule.lane == COMMUNICATION) & (priced.graph.world_size > 1)
+    work_by_stream = np.bincount(schedule.stream, priced.costs.time_us[0] * is_kernel)
+    is_main = is_kernel & (schedule.stream == work_by_stream.argmax())
+    is_aside = is_kernel & ~is_main & (priced.costs.time_us[0] > 0)
+    if not is_recorded_exchange.any():
+        return _slowed(priced, is_main, is_aside, 1.0)
+
+    free = _with_times(priced, priced.costs.time_us * ~is_recorded_exchange)
+    without_traffic = _slowed(free, is_main, is_aside, 1.0)
+    constants = training_runs.fitted()
+    in_a_job = np.where(is_recorded_exchange, constants["collective"], 1.0)  # Each waits for its slowest rank.
+    busy = _slowed(_with_times(priced, priced.costs.time_us * in_a_job), is_main, is_aside, 1.0)
+    busy = _slowed(busy, is_kernel, is_recorded_exchange, constants["hidden_share"], both=True)
+    return replace(busy, without_traffic=without_traffic)
+
+
+def _with_times(priced: PricedStep, time_us: Floats) -> PricedStep:
+    return replace(priced, costs=replace(priced.costs, time_us=time_us))
+
+
+def _slowed(priced: PricedStep, these: Chosen, by: Chosen, share: float, both: bool = False) -> PricedStep:
+    if not these.any() or not by.any():
+        return priced
+    time_us = priced.costs.time_us.copy()
+    for gpu, end_us in enumerate(priced.played().end_us.T):
+        start_us = end_us - time_us[gpu]
+        time_us[gpu, these] += share * _beside_us(start_us, end_us, these, by)
+        if both:
+            time_us[gpu, by] += share * _beside_us(start_us, end_us, by, these)
+    return _with_times(priced, time_us)
+
+
+def _beside_us(start_us: Floats, end_us: Floats, these: Chosen, others: Chosen) -> Floats:
+    """For each of these items, how long any of the others runs meanwhile."""
+    moments = np.concatenate([start_us[others], end_us[others]])
+    order = np.argsort(moments, kind="stable")
+    running = np.cumsum(np.repeat([1, -1], others.sum())[order])
+    moments = moments[order]
+    covered_us = np.append(0.0, np.cumsum(np.diff(moments) * (running[:-1] > 0)))
+    return np.interp(end_us[these], moments, covered_us) - np.interp(start_us[these], moments, covered_us)
