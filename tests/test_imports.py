@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "cost": BASE,
     "capture": BASE | {"readers"},
     "simulate": BASE | {"cost"},
-    "prediction": BASE | {"cost", "simulate"},
+    "prediction": BASE | {"cost", "simulate", "readers"},
     "cluster": BASE | {"cost", "readers"},
     "measure": BASE | {"cost", "readers", "capture"},
     "report": LIBRARY - {"readers", "capture"},

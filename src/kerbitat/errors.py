@@ -24,5 +24,11 @@ class ReplayError(CaptureError):
     """A dry run replayed a pass that the script needed in full. It has to be run again with none replayed."""
 
 
+class NotDistributedError(CaptureError):
+    """Code that was started as a rank of a job has set up no process group."""
+
+    failure: CaptureError | None = None  # which may have kept it from doing so
+
+
 class LayoutError(KerbitatError):
     """A training job that cannot be split as asked."""

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from kerbitat.capture import dry, live, this_host
+from kerbitat.capture.dry.job import RankRun, record_job, run_of
+from kerbitat.capture.dry.ranks import Ranks
 from kerbitat.capture.guard import Protection
 from kerbitat.capture.process import Channel, run_apart
 from kerbitat.capture.script import Script
@@ -65,6 +67,27 @@ def record_apart(
     if profile.origin == "live":
         this_host.remember(profile.host)
     return profile
+
+
+def record_job_apart(
+    script: Script, protection: Protection, say: Say, job: Ranks, by: Any, watch: int | str | None, quick_compile: bool
+) -> Profile:
+    """The dry run of a distributed script. Raises NotDistributedError for any other."""
+    script.check()
+
+    def run_rank(ranks: Ranks) -> RankRun:
+        say(f"Dry-running {script.name} as rank {ranks.rank:,} of {ranks.world_size:,}.")
+        task = partial(_dry_run_rank, script, by, watch, quick_compile, ranks)
+        return run_apart(task, script.name, protection, say)
+
+    return record_job(run_rank, job)
+
+
+def _dry_run_rank(
+    script: Script, by: Any, watch: int | str | None, quick_compile: bool, ranks: Ranks, channel: Channel
+) -> RankRun:
+    options: dict[str, Any] = {"watch": watch, "guard": channel.guard, "replays": False, "quick_compile": quick_compile}
+    return run_of(lambda ranks: dry.dry_run_script(script, by, ranks=ranks, **options), ranks)
 
 
 def _profile(script: Script, options: dict[str, Any], channel: Channel) -> Profile:

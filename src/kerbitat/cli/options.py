@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from kerbitat.errors import InputError
+
 _QUANTITY = re.compile(r"((?:[1-9]\d{0,2}(?:[,_]\d{3})+|\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?) ?([a-z]*)")
 _MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _HOURS = {
@@ -72,6 +74,16 @@ def step_of(text: str | None) -> int | str | None:
 def names_in(values: list[str]) -> list[str]:
     """`--to H100,A100` means the same as `--to H100 --to A100`."""
     return [name for value in values for name in [*filter(str.strip, value.split(","))] or [value]]
+
+
+def counts_in(values: list[str]) -> list[int]:
+    """The values of --gpus. A leading zero is refused, so that 1,024 is not taken for 1 and 24."""
+    for text in names_in(values):
+        if not re.fullmatch(r"[1-9][0-9]{0,17}", text.strip()):
+            raise InputError(
+                f"--gpus holds {text!r}. Give a number of GPUs, such as 1024, or several, such as 256,512."
+            )
+    return [int(text) for text in names_in(values)]
 
 
 def amount(text: str) -> float:

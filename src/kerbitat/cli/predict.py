@@ -1,5 +1,6 @@
 """`kerbitat predict`."""
 
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,7 @@ from kerbitat.cli.options import (
     Traceback,
     Writable,
     amount,
+    counts_in,
     flag,
     hours,
     names_in,
@@ -90,10 +92,17 @@ def command(
     ] = None,
     cuda_graphs: Annotated[bool, flag(_WHAT_IF, "--cuda-graphs", None, "Replay the step as a CUDA graph.")] = False,
     host_speed: Annotated[float | None, flag(_WHAT_IF, "--host-speed", "X", "A CPU so many times as fast.")] = None,
-    gpus: Annotated[int | None, flag(_GPUS, "--gpus", "N", "So many, each with a batch of its own.", min=1)] = None,
-    parallel: Annotated[str | None, flag(_GPUS, "--parallel", "HOW", "ddp (the default) or fsdp.")] = None,
+    gpus: Annotated[
+        str | None, flag(_GPUS, "--gpus", "N,...", "So many; a distributed script runs as a rank. A list compares.")
+    ] = None,
+    parallel: Annotated[
+        str | None, flag(_GPUS, "--parallel", "HOW", "For code written for one GPU: ddp (the default) or fsdp.")
+    ] = None,
     gpus_per_node: Annotated[int | None, flag(_GPUS, "--gpus-per-node", "N", "In one machine.", min=1)] = None,
     network: Annotated[float | None, flag(_GPUS, "--network", "GB/S", "Between machines, for each machine.")] = None,
+    nccl_log: Annotated[
+        list[Path] | None, flag(_GPUS, "--nccl-log", "PATH", "nccl-tests' output on the target. Repeat it for more.")
+    ] = None,
     steps: Annotated[float | None, flag(_JOB, "--steps", "N", "The job's size, such as 50k.", parser=amount)] = None,
     samples: Annotated[float | None, flag(_JOB, "--samples", "N", "Or in samples.", parser=amount)] = None,
     tokens: Annotated[float | None, flag(_JOB, "--tokens", "N", "Or in tokens, such as 2B.", parser=amount)] = None,
@@ -115,22 +124,30 @@ def command(
 
     \b
     kerbitat predict train.py -- --epochs 3
+    kerbitat predict train_fsdp.py --gpus 8,64,512 --to B200,H100
     kerbitat predict trace.json.gz --to H100 --to "RTX 4090" --why
     kerbitat predict hf:openai-community/gpt2 --train --batch 8 --sequence 1024 --tokens 2B
     kerbitat predict hf:Qwen/Qwen3-8B --train --lora 16 --quantize nf4 --checkpointing --tokens 50M
     """
     from kerbitat.capture.script import Script
     from kerbitat.cli import sources
-    from kerbitat.gpus import find, read_prices
+    from kerbitat.gpus import current, find, read_prices
     from kerbitat.prediction import forecasting
+    from kerbitat.prediction.predicting import link_tests
+    from kerbitat.prediction.scaling import forecast_scaling
     from kerbitat.report import predict as report
+    from kerbitat.report import scaling as scaling_report
     from kerbitat.report.perfetto import to_perfetto
     from kerbitat.simulate.scenario import scenario_of
 
     # Everything that can be refused is, before a script runs or a large file is read.
-    check_outputs([csv, html, perfetto, output], [source, *(price or ())])
+    check_outputs([csv, html, perfetto, output], [source, *(price or ()), *(nccl_log or ())])
+    counts = [] if gpus is None else sorted(set(counts_in([gpus])))
     if gpus is None:
         sources.refuse({"parallel": parallel, "gpus_per_node": gpus_per_node, "network": network}, "use with --gpus N")
+    if len(counts) > 1:
+        single = {"output": output, "perfetto": perfetto, "max_batch": max_batch, "why": why, "top": top}
+        sources.refuse(single, "one number of GPUs")
     targets = list({found.name: found for found in map(find, names_in(to))}.values()) if to else None
     job = forecasting.job_of(steps=steps, samples=samples, tokens=tokens, deadline_hours=deadline)
     prices = read_prices(price or ())
@@ -153,38 +170,42 @@ def command(
     resized = {"batch": batch, "precision": precision}
     options: dict[str, Any] = {
         "step": step_of(step), "device": device, "recorded_batch": recorded_batch, "cuda_graphs": cuda_graphs,
-        "host_speed": host_speed, "gpus": gpus, "parallel": parallel, "gpus_per_node": gpus_per_node,
-        "network_gb_s_per_node": network, **({} if kind == "model" else resized),
+        "host_speed": host_speed, "gpus": max(counts, default=None), "parallel": parallel,
+        "gpus_per_node": gpus_per_node, "network_gb_s_per_node": network, **({} if kind == "model" else resized),
     }  # fmt: skip
     scenario_of(options)
+    link_tests(nccl_log, targets or current())
 
-    if kind == "model":
-        sources.refuse({"recorded_batch": recorded_batch}, "a recording or a script; a model takes --batch")
-        with tracebacks_shown(traceback):
+    decode = None
+    with tracebacks_shown(traceback):
+        if kind == "model":
+            sources.refuse({"recorded_batch": recorded_batch}, "a recording or a script; a model takes --batch")
             profile, decode = sources.from_model(source, given["model"] | resized | {"quick_compile": quick_compile})
-    elif kind == "script":
-        script, protection = Script(source, tuple(arguments or ()), module), protection_of(no_guard, writable)
-        with tracebacks_shown(traceback):
-            profile, decode = sources.from_script(script, protection, dry, by, step_of(watch), quick_compile), None
-    else:
-        profile, decode = sources.from_recording(source, gpu, split), None
+            profiles = [profile]
+        elif kind == "script":
+            script, protection = Script(source, tuple(arguments or ()), module), protection_of(no_guard, writable)
+            runs = sources.ScriptSource(script, protection, dry, by, step_of(watch), quick_compile)
+            is_job = counts and not parallel
+            profiles = [runs.as_job(count, gpus_per_node) for count in counts] if is_job else [runs.alone()]
+        else:
+            profiles = [sources.from_recording(source, gpu, split)]
     if output and decode:
         raise InputError("Generation is two steps, prefill and decode, and a profile holds one. Leave -o out.")
     if output:
-        profile.save(output)
+        profiles[0].save(output)
         note(f"Wrote {output}")
 
     in_depth = bool(why or top)
+    options |= {"decode_profile": decode, "job": job, "prices": prices, "nccl_logs": nccl_log}
+    if len(counts) > 1:
+        with progress("Predicting"):
+            scaling = forecast_scaling(dict(zip(counts, cycle(profiles))), targets, options)
+        page, table = html_report("step_scaling", scaling), scaling_report.table(scaling)
+        deliver(scaling, scaling_report.blocks(scaling), as_json=as_json, csv=csv, table=table, html=html, page=page)
+        return
     with progress("Predicting"):
         forecast = forecasting.forecast(
-            profile,
-            targets,
-            decode_profile=decode,
-            job=job,
-            prices=prices,
-            with_largest_batch=max_batch,
-            with_breakdown=in_depth,
-            **options,
+            profiles[0], targets, with_largest_batch=max_batch, with_breakdown=in_depth, **options
         )
     focus = forecasting.focus_of(forecast, targets, prefers_recorded=in_depth)
     blocks = report.blocks(forecast, focus, top or _TOP)

@@ -1,12 +1,11 @@
 """`kerbitat search`."""
 
-import re
 from typing import Annotated
 
 from kerbitat.cli.estimate import JobFile
-from kerbitat.cli.options import Csv, Html, Json, Prices, flag, names_in
+from kerbitat.cli.options import Csv, Html, Json, Prices, counts_in, flag, names_in
 from kerbitat.cli.output import check_outputs, deliver, html_report, progress
-from kerbitat.errors import InputError, LayoutError
+from kerbitat.errors import LayoutError
 
 
 def command(
@@ -37,7 +36,7 @@ def command(
     tables = tables_of(job)
     check_outputs([csv, html], [job, *files_of(tables), *(prices or [])])
     own_prices = {name: price.usd_per_hour for name, price in read_prices(prices or []).items()}
-    to, counts = names_in(to or []), [_count(text) for text in names_in(gpus or [])]
+    to, counts = names_in(to or []), counts_in(gpus or [])
     result: object
     if len(to) > 1 or len(counts) > 1:
         with progress("Searching"):
@@ -55,10 +54,3 @@ def command(
         said, table = report.blocks(ranking), report.table(ranking)
         page = html_report("search", ranking, scaling(tables | {"layout": ranking[0].layout}) if html else [])
     deliver(result, said, as_json=as_json, csv=csv, table=table, html=html, page=page)
-
-
-def _count(text: str) -> int:
-    """A leading zero is refused, so that 1,024 is not taken for 1 and 24."""
-    if not re.fullmatch(r"[1-9][0-9]{0,17}", text.strip()):
-        raise InputError(f"--gpus holds {text!r}. Give a number of GPUs, such as 1024, or several, such as 256,512.")
-    return int(text)

@@ -9,12 +9,13 @@ from kerbitat.capture.guard import Protection
 from kerbitat.capture.script import Script
 from kerbitat.cli.output import note, progress, stdout_to_stderr
 from kerbitat.cli.recordings import open_recording as from_recording
-from kerbitat.errors import InputError
+from kerbitat.errors import CaptureError, InputError, NotDistributedError
 from kerbitat.record import Profile
 
-__all__ = ["from_model", "from_recording", "from_script", "kind_of", "refuse", "refuse_others"]
+__all__ = ["ScriptSource", "from_model", "from_recording", "kind_of", "refuse", "refuse_others"]
 
 Kind = Literal["script", "model", "recording"]
+Watch = int | str | None
 _NOUNS = {
     "script": "a script (.py, or -m)",
     "model": "a model by name (hf:, timm:, torchvision: or a config.json)",
@@ -65,14 +66,41 @@ def from_model(source: str, options: Mapping[str, object]) -> tuple[Profile, Pro
     return (profiles["prefill"], profiles["decode"]) if "decode" in profiles else (profiles["step"], None)
 
 
-def from_script(
-    script: Script, protection: Protection, dry: bool, by: str | None, watch: int | str | None, quick_compile: bool
-) -> Profile:
-    from kerbitat.capture.apart import record_apart
+class ScriptSource:
+    """A script, which is recorded once, or once for each number of GPUs if it is distributed."""
 
-    if watch not in (None, "all") and not (isinstance(watch, int) and watch > 0):
-        raise InputError(f"--watch takes a number of steps, or all, and not {watch!r}.")
-    with stdout_to_stderr():
-        return record_apart(
-            script, protection, note, must_be_dry=dry, by=by or "auto", watch=watch, quick_compile=quick_compile
-        )
+    def __init__(
+        self, script: Script, protection: Protection, dry: bool, by: str | None, watch: Watch, quick_compile: bool
+    ) -> None:
+        if watch not in (None, "all") and not (isinstance(watch, int) and watch > 0):
+            raise InputError(f"--watch takes a number of steps, or all, and not {watch!r}.")
+        self._script, self._protection, self._dry = script, protection, dry
+        self._options: dict[str, Any] = {"by": by or "auto", "watch": watch, "quick_compile": quick_compile}
+        self._alone: Profile | None = None
+
+    def alone(self) -> Profile:
+        from kerbitat.capture.apart import record_apart
+
+        if self._alone is None:
+            with stdout_to_stderr():
+                self._alone = record_apart(self._script, self._protection, note, must_be_dry=self._dry, **self._options)
+        return self._alone
+
+    def as_job(self, gpus: int, gpus_per_node: int | None) -> Profile:
+        """As a rank of so many. Whether a script is distributed shows only when it is started as one."""
+        from kerbitat.capture.apart import record_job_apart
+        from kerbitat.capture.dry.ranks import USUAL_GPUS_PER_NODE, Ranks
+
+        if self._alone is not None:
+            return self._alone
+        job = Ranks(gpus, gpus_per_node or USUAL_GPUS_PER_NODE)
+        try:
+            with stdout_to_stderr():
+                return record_job_apart(self._script, self._protection, note, job, **self._options)
+        except NotDistributedError as refusal:
+            note(f"{self._script.name} sets up no process group, so it is recorded on one GPU.")
+            failure = refusal.failure
+        try:
+            return self.alone()
+        except CaptureError as error:
+            raise failure or error from None

@@ -26,12 +26,14 @@ from numpy.typing import ArrayLike, NDArray
 from kerbitat.cost.costs import Floats
 from kerbitat.errors import InputError
 from kerbitat.gpus.spec import Gpu
+from kerbitat.record.links import LinkTest
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send_recv")
 CONSTANTS_FILE = Path(__file__).with_name("collectives.json")
 
 _PCIE_GB_S = {3: 15.75, 4: 31.5, 5: 63.0, 6: 121.0}  # specified, by PCIe generation: 16 lanes, each way
-_NIC_GB_S = {7: 6.25, 8: 25.0, 9: 50.0}  # specified, by GPU generation: for each GPU of its DGX
+# Specified, by the compute capability from which it holds: for each GPU of its DGX.
+_NIC_GB_S = {(0, 0): 6.25, (8, 0): 25.0, (9, 0): 50.0, (10, 3): 100.0}
 _CARD_NIC_GB_S = 3.125  # chosen: 200 Gb/s for a machine with eight PCIe cards
 _BYTES_PER_US_IN_GB_S = 1e3
 
@@ -119,7 +121,8 @@ def fabric_of(
     """The machine that this GPU is usually sold in, unless the arguments say otherwise."""
     generation = gpu.compute_capability[0]
     gpus_per_node = gpus_per_node or gpu.gpus_per_node
-    nic_gb_s = _CARD_NIC_GB_S if gpu.link == "pcie" else _of_nearest_generation(_NIC_GB_S, generation)
+    dgx = max(since for since in _NIC_GB_S if since <= gpu.compute_capability)
+    nic_gb_s = _CARD_NIC_GB_S if gpu.link == "pcie" else _NIC_GB_S[dgx]
     link = link or gpu.link
     if link == "pcie":
         link_gb_s = _of_nearest_generation(_PCIE_GB_S, gpu.pcie_gen)
@@ -135,6 +138,13 @@ def fabric_of(
         network_gb_s_per_node=network_gb_s_per_node or gpus_per_node * nic_gb_s,
         generation=generation,
     )
+
+
+def curve_of(test: LinkTest, fabric: Fabric) -> Curve:
+    nodes_in_domain = max(1, fabric.domain // fabric.gpus_per_node)
+    per_node = test.gpus_per_node or fabric.gpus_per_node
+    per_domain = min(test.gpus, fabric.domain, per_node * nodes_in_domain)
+    return Curve(test.collective, test.gpus, per_domain, test.nbytes, test.time_us)
 
 
 def _of_nearest_generation(gb_s_by_generation: dict[int, float], generation: int) -> float:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from kerbitat.record.collectives import COMMUNICATION_KERNELS
+
 
 class KernelTraits(Struct, frozen=True, gc=False):
     """An empty text or None means that the name does not tell."""
@@ -39,7 +41,7 @@ _LAYOUT = (
     r"(?:nchw|nhwc)to(?:folded)?(?:nchw|nhwc)|nhwcaddpadding|nhwcslicec|tensortransform|converttensor|region_transform"
 )
 _FAMILIES = _rules(
-    ("communication", r"nccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"),
+    ("communication", COMMUNICATION_KERNELS),
     ("copy", _LAYOUT + r"|im2col|col2im|vol2col|flip_filter|catarray|reshape_and_cache|memcpy"),
     ("reduction", r"splitkreduce|reduce_wgrad|wgrad\w*_reduce|fmha_reduce|dot_do_o|^dot_kernel|reduce_1block"),
     ("elementwise", r"init_device_workspace|offsetskernel|precompute_indices|convert_dq|scalepackedtensor|settensor"),

@@ -38,7 +38,6 @@ def explain_step(prediction: Prediction, times: StepTimes, is_cuda_graph: bool) 
         _host_work(prediction, times, is_cuda_graph),
         _kernel_limit(prediction) if times.host_weight <= _HOST_MATTERS else None,
         _copies(prediction),
-        _collectives(prediction),
     ]
     return [sentence for sentence in sentences if sentence]
 
@@ -106,15 +105,6 @@ def _copies(prediction: Prediction) -> str | None:
     )
 
 
-def _collectives(prediction: Prediction) -> str | None:
-    if not _holds_back(prediction, "communication"):
-        return None
-    return (
-        f"The GPUs wait for one another for {_share(prediction, 'communication'):.0%} of the step, which a faster GPU "
-        "won't shorten. Faster links or a larger batch on each GPU would."
-    )
-
-
 def explain_run(prediction: Prediction, watched: Watched | None, kinds_of_step: int) -> list[str]:
     """What a dry run saw of a script beside its step."""
     lines = []
@@ -125,6 +115,8 @@ def explain_run(prediction: Prediction, watched: Watched | None, kinds_of_step: 
         lines.append(f"Not in the step, nor in the totals: {'; '.join(notable)}.")
     if prediction.peak_in != "step":
         lines.append(f"The peak of memory comes in {_STRETCHES[prediction.peak_in]}, not in the step.")
+    if prediction.peak_rank is not None:
+        lines.append(f"Of the pipeline's stages, that of rank {prediction.peak_rank:,} needs the most memory.")
     if prediction.script_ms is not None and watched:
         steps = f", with its {watched.steps:,} steps," if watched.steps > 1 else ""
         lines.append(f"The whole script{steps} keeps the GPU for {duration(prediction.script_ms)}.")

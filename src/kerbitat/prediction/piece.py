@@ -1,5 +1,6 @@
 """One stretch of a run, on its way from a profile to its time and memory."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from kerbitat.simulate.graph import WorkGraph
 from kerbitat.simulate.lowering import graph_of
 from kerbitat.simulate.memory.measured import with_peak_rescaled
 from kerbitat.simulate.memory.peak import StepMemory
+from kerbitat.simulate.pricing.pipeline import with_waits_for_other_stages
 from kerbitat.simulate.pricing.priced import PricedStep
 from kerbitat.simulate.pricing.step import price
 from kerbitat.simulate.pricing.timing import price_timing
@@ -25,11 +27,13 @@ from kerbitat.simulate.what_if.passes import apply_scenario
 class Piece:
     """Each stage is worked out when it is first asked for."""
 
-    def __init__(self, stretch: Stretch, gpus: list[Gpu], scenario: Scenario) -> None:
+    def __init__(self, stretch: Stretch, gpus: list[Gpu], scenario: Scenario, peers: Sequence["Piece"] = ()) -> None:
+        """`peers` are the same stretch on the other stages of a pipeline."""
         self.kind = stretch.kind
         self.every_steps = stretch.every_steps
         self.profile = stretch.profile
         self._gpus = gpus
+        self._peers = peers
         self._scenario = scenario
         self._memory_by_batch: dict[int, StepMemory] = {}
 
@@ -67,7 +71,12 @@ class Piece:
     def priced(self) -> PricedStep:
         if self._is_only_timed:
             return price_timing(self.profile, self.graph, self._gpus)
-        return price(self.graph, self._gpus, self._scenario)
+        priced = price(self.graph, self._gpus, self._scenario)
+        if not self._peers:
+            return priced
+        rank = self.profile.rank or 0
+        stages = {peer.profile.rank or 0: peer.priced for peer in self._peers} | {rank: priced}
+        return with_waits_for_other_stages(stages, rank)
 
     @cached_property
     def times(self) -> StepTimes | None:

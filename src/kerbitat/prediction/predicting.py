@@ -1,5 +1,6 @@
 """From a profile to the time of its step on other GPUs."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,8 +15,11 @@ from kerbitat.prediction.loading import Loaders, Pace, explain_loading, is_starv
 from kerbitat.prediction.results import Bound, Breakdown, Prediction, Timeline
 from kerbitat.prediction.step_times import DEVICE_BOUNDS, NEARLY_ZERO, StepTimes
 from kerbitat.prediction.timeline import timeline_of
+from kerbitat.prediction.traffic import GroupedTraffic, explain_traffic
 from kerbitat.prediction.whole_run import WholeRun
+from kerbitat.readers.nccl_tests import read_nccl_tests
 from kerbitat.record import Profile
+from kerbitat.record.links import LinkTest
 from kerbitat.simulate.scenario import Scenario, scenario_of
 
 # Chosen: the power drawn, as a share of the GPU's limit. Nothing here was fitted to a power meter.
@@ -43,14 +47,15 @@ def predict(profile: Profile, gpu: str | Gpu, **options: Any) -> Prediction:
     Options: `step` (a number from 0, or "all") and `device` choose a part of the recording. `batch` (with
     `recorded_batch`), `precision` ("fp32", "tf32", "fp16", "bf16"), `cuda_graphs` and `host_speed` ask what if.
     `gpus`, `parallel` ("ddp", "fsdp"), `gpus_per_node` and `network_gb_s_per_node` spread the step over several GPUs.
+    `nccl_logs` are the paths of nccl-tests' output on the target, whose times then replace the modelled ones.
     """
     return predict_all(profile, [gpu], **options)[0]
 
 
 def predict_all(profile: Profile, targets: Iterable[str | Gpu] | None = None, **options: Any) -> list[Prediction]:
     """`predict` for many GPUs at once: the targets in their order, or else all current GPUs, the fastest first."""
-    scenario = scenario_of(options)
     gpus = current() if targets is None else _found(targets)
+    scenario = scenario_of(options | {"nccl_logs": link_tests(options.get("nccl_logs"), gpus)})
     if not gpus:
         raise InputError("No target GPU was given. Name one, or leave the targets out for all current GPUs.")
     run = WholeRun(checked(profile), gpus, scenario)
@@ -58,6 +63,17 @@ def predict_all(profile: Profile, targets: Iterable[str | Gpu] | None = None, **
     if targets is None:
         predictions.sort(key=lambda prediction: prediction.step_ms)
     return Results(predictions)
+
+
+def link_tests(paths: Any, gpus: list[Gpu]) -> tuple[LinkTest, ...]:
+    if not paths:
+        return ()
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    if not all(isinstance(path, str | os.PathLike) for path in listed):
+        raise InputError(f"nccl_logs must be a path or a list of paths, not {paths!r}.")
+    if len(gpus) > 1:
+        raise InputError("A log of nccl-tests tells of one cluster. Name that cluster's GPU as the only target.")
+    return tuple(test for path in listed for test in read_nccl_tests(path))
 
 
 def _found(targets: Iterable[str | Gpu]) -> list[Gpu]:
@@ -92,10 +108,12 @@ def _predictions(run: WholeRun, scenario: Scenario) -> list[Prediction]:
     assert mean_step is not None
     script_us = run.script_us()
     loaders = Loaders(run.profile, scale=run.usual.batch_ratio / scenario.host_speed)
+    traffic = GroupedTraffic(run.usual.priced)
     predictions = []
     for index in range(len(run.gpus)):
         times = mean_step.on_gpu(index)
         prediction = _prediction(run, index, times, loaders, scenario)
+        prediction.traffic = traffic.on(index, prediction.ms_by_bound["communication"])
         if script_us is not None and run.profile.watched:
             loader_wait_ms = prediction.loading.wait_ms if prediction.loading else 0.0
             prediction.script_ms = float(script_us[index]) / 1e3 + run.profile.watched.steps * loader_wait_ms
@@ -139,6 +157,7 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
         tokens=round(profile.tokens * run.usual.batch_ratio) * replicas if profile.tokens else None,
         peak_memory_bytes=memory.peak_bytes,
         peak_in=memory.peak_in,
+        peak_rank=memory.rank,
         memory_bytes_by_kind=memory.bytes_by_kind,
         capacity_bytes=gpu.memory_bytes,
         fits=memory.fits,
@@ -194,9 +213,17 @@ class _Memory(NamedTuple):
     bytes_by_kind: dict[str, int]
     fits: bool | None
     needs_expandable_segments: bool = False
+    rank: int | None = None
 
 
 def _memory(run: WholeRun, gpu: Gpu) -> _Memory:
+    if not run.peers:
+        return _memory_of_rank(run, gpu)
+    stages = [_memory_of_rank(stage, gpu)._replace(rank=stage.profile.rank) for stage in (run, *run.peers)]
+    return max(stages, key=lambda stage: (not stage.fits, stage.peak_bytes or 0))
+
+
+def _memory_of_rank(run: WholeRun, gpu: Gpu) -> _Memory:
     use_by_stretch = run.memories(gpu)
     if not use_by_stretch:
         return _Memory(peak_bytes=None, peak_in="step", bytes_by_kind={}, fits=None)
@@ -221,6 +248,7 @@ def _explanation(run: WholeRun, prediction: Prediction, times: StepTimes, scenar
         lines.append(explain_loading(prediction.loading, prediction.gpu))
     if prediction.bound != "data":
         lines += explain_step(prediction, times, scenario.cuda_graphs)
+        lines += explain_traffic(prediction)
     lines += explain_run(prediction, run.profile.watched, kinds_of_step=len(run.steps))
     lines += run.usual.graph.explanation
     return lines

@@ -79,6 +79,19 @@ class DataLoading(Struct, kw_only=True):
     fed_step_ms: float  # the step if they kept up
 
 
+class Traffic(Struct, kw_only=True):
+    """One group's collectives in a step, as one of its GPUs sees them."""
+
+    group: str  # the name of its dimension in a device mesh, or else its ranks or its size
+    gpus: int
+    link: str  # the slowest that it crosses: "nvlink", "pcie" or "network"
+    count: int
+    is_within_batch: bool  # Its GPUs work on the same samples, as under tensor parallelism.
+    sent_bytes: dict[str, int]  # by collective
+    time_ms: float  # with the waits for other stages of a pipeline
+    exposed_ms: float  # its part of ms_by_bound["communication"]
+
+
 class Details(Protocol):
     """What is too costly to work out for every GPU unasked."""
 
@@ -116,6 +129,8 @@ class Prediction(Struct, kw_only=True, dict=True):
     stretches: list[StretchTime] = []
     script_ms: float | None = None  # all of a script's GPU work, if a dry run saw it to its end
     loading: DataLoading | None = None
+    traffic: list[Traffic] = []  # the most exposed first
+    peak_rank: int | None = None  # of a pipeline: the stage whose memory is given, which is the fullest
     explanation: list[str] = []  # in plain words: what was taken as a step, what limits it, what would help
     warnings: list[str] = []  # the texts of `notices`
     notices: list[Notice] = []

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import Gpu
+from kerbitat.ops.builtin.collectives import messages_of
 from kerbitat.prediction.breakdown import breakdown_of, mean_breakdown
 from kerbitat.prediction.piece import Piece
 from kerbitat.prediction.results import Breakdown, StretchTime
@@ -26,10 +27,25 @@ class WholeRun:
     def __init__(self, profile: Profile, gpus: list[Gpu], scenario: Scenario) -> None:
         self.profile = profile
         self.gpus = gpus
-        self.usual = Piece(Stretch(kind="step", profile=profile), gpus, scenario)
+        self.peers = [WholeRun(peer, gpus, self._for_peers(scenario)) for peer in profile.peers]
+        self.usual: Piece = Piece(
+            Stretch(kind="step", profile=profile), gpus, scenario, [peer.usual for peer in self.peers]
+        )
         self.usual_priced = self.usual.priced  # It must have GPU work, which the others need not.
-        others = [Piece(stretch, gpus, self._scenario_for(stretch, scenario)) for stretch in profile.stretches]
-        self._pieces = [self.usual, *others]
+        self._pieces = [self.usual]
+        for stretch in profile.stretches:
+            peers = [peer.counterpart(stretch, len(self._of_kind(stretch.kind))) for peer in self.peers]
+            self._pieces.append(Piece(stretch, gpus, self._scenario_for(stretch, scenario), list(filter(None, peers))))
+
+    def _for_peers(self, scenario: Scenario) -> Scenario:
+        """Only the first stage of a pipeline sees the batch as such."""
+        return structs.replace(scenario, recorded_batch=scenario.recorded_batch or self.profile.batch)
+
+    def counterpart(self, stretch: Stretch, number: int) -> Piece | None:
+        """Of another rank's stretch, which is that number among those of its kind."""
+        pieces = self._of_kind(stretch.kind)
+        has_messages = pieces and messages_of(stretch.profile)
+        return pieces[min(number, len(pieces) - 1)] if has_messages else None
 
     def _scenario_for(self, stretch: Stretch, scenario: Scenario) -> Scenario:
         """Set-up is the same at any batch and precision. The others grow as the usual step does."""
@@ -104,7 +120,8 @@ class WholeRun:
                 largest = 0 if memory and not memory.fits else largest
             elif (own := piece.largest_batch(gpu)) is not None:
                 largest = min(largest, own)
-        return largest
+        of_stages = [largest, *(peer.largest_batch(gpu) for peer in self.peers)]
+        return min((batch for batch in of_stages if batch is not None), default=None)
 
     def breakdown(self, index: int) -> Breakdown:
         return mean_breakdown([(piece.profile.weight, breakdown_of(piece.priced, index)) for piece in self.steps])

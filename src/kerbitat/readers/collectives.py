@@ -1,17 +1,10 @@
-"""Which collective an NCCL kernel runs, and on how many bytes."""
+"""Which collective a kernel runs, and on how many bytes."""
 
-import re
-from functools import lru_cache
 from typing import NamedTuple
 
 from kerbitat.readers.spans import Spans
 from kerbitat.record import HostCall, Kernel, Region
-
-_NAMES = {
-    "allreduce": "all_reduce", "barrier": "all_reduce", "allgather": "all_gather", "reducescatter": "reduce_scatter",
-    "alltoall": "all_to_all", "broadcast": "broadcast", "reduce": "reduce", "send": "send_recv", "recv": "send_recv",
-    "gather": "send_recv", "scatter": "send_recv",
-}  # fmt: skip
+from kerbitat.record.collectives import collective_of_kernel
 
 
 class Collective(NamedTuple):
@@ -23,19 +16,12 @@ class Collective(NamedTuple):
     group_size: int = 0  # 0: not told, and nbytes is then the size of the input
 
 
-@lru_cache(maxsize=1024)
-def collective_name(text: str) -> str:
-    """From any spelling: `_allgather_base`, `nccl:all_reduce`, `ncclDevKernel_ReduceScatter_Sum_bf16_RING_LL`."""
-    letters = re.sub("[^a-z]", "", text.partition("(")[0].lower())
-    return next((name for spelling, name in _NAMES.items() if spelling in letters), "")
-
-
 def label_collectives(kernels: list[Kernel], host_calls: list[HostCall], told: list[Collective]) -> None:
-    """Labels the NCCL kernels that carry no metadata of their own."""
-    names = {name for name in {kernel.name for kernel in kernels} if re.match(r"(void |_Z\d+)?nccl", name)}
+    """Labels the kernels that communicate and carry no metadata of their own."""
+    names = set(filter(collective_of_kernel, {kernel.name for kernel in kernels}))
     bare = [kernel for kernel in kernels if kernel.name in names and not kernel.collective] if names else []
     for kernel in bare:
-        kernel.collective = collective_name(kernel.name) or "send_recv"
+        kernel.collective = collective_of_kernel(kernel.name)
     launched = [kernel for kernel in bare if kernel.launch >= 0]
     launches = Spans([host_calls[kernel.launch] for kernel in launched])
     for with_group in (False, True):  # the fuller account comes last, and wins

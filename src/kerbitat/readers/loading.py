@@ -14,6 +14,7 @@ from kerbitat.readers import unsupported
 from kerbitat.readers.identity import name_gpu
 from kerbitat.readers.kineto import read_kineto
 from kerbitat.readers.nsight import ncu, ncu_table, nsys, reports
+from kerbitat.readers.ranks import read_job
 from kerbitat.readers.source import Progress, Source, open_source
 from kerbitat.readers.steps import mark_steps, split_steps
 from kerbitat.record import Profile, file
@@ -23,7 +24,7 @@ from kerbitat.record.checks import first_impossible_value
 def load(
     path: PathLike, gpu: str | Gpu | None = None, *, steps: int | str | None = None, progress: Progress | None = None
 ) -> Profile:
-    """Read a saved profile or a profiler's trace, plain or gzipped.
+    """Read a saved profile or a profiler's trace, plain or gzipped, or a folder of one for each rank of a job.
 
     `gpu` names the GPU that made the recording, where the file does not or is wrong. `steps` says what a step is,
     in place of the file's own marks: the number of equal steps recorded, "optimizer" to split at each optimizer
@@ -44,7 +45,7 @@ def load(
 
 def _read(path: Path, progress: Progress | None) -> Profile:
     if os.path.isdir(path):
-        raise unsupported.folder_error(path)
+        return read_job(path, lambda one: _read(one, progress))
     try:
         with _no_garbage_collection(), open_source(path, progress) as source:
             if file.is_profile(source.head):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kerbitat.errors import InputError
 from kerbitat.files import PathLike
 from kerbitat.gpus.reading import read_text
+from kerbitat.record.links import LinkTest
 
 # What mpirun --tag-output, srun --label and log collectors put first, and a terminal's colours.
 _NOISE = re.compile(
@@ -23,16 +24,6 @@ _COLLECTIVES = {
     "alltoall": "all_to_all",
     "sendrecv": "send_recv",
 }
-
-
-class Run(NamedTuple):
-    """One test's out-of-place times, by rising size."""
-
-    collective: str
-    gpus: int
-    gpus_per_node: int | None  # None: the log lists no devices
-    nbytes: tuple[float, ...]
-    time_us: tuple[float, ...]
 
 
 class _Row(NamedTuple):
@@ -52,7 +43,7 @@ class _Test:
     rows: list[_Row] = field(default_factory=list)
 
 
-def read_nccl_tests(path: PathLike, collective: str | None = None, gpus: int | None = None) -> list[Run]:
+def read_nccl_tests(path: PathLike, collective: str | None = None, gpus: int | None = None) -> list[LinkTest]:
     """`collective` and `gpus` stand in for what an older or a trimmed log does not say."""
     tests = [_Test()]
     for number, raw in enumerate(read_text(path, "a log of nccl-tests").split("\n"), 1):
@@ -101,7 +92,7 @@ def _row(words: list[str], header: list[str], where: str) -> _Row | None:
     return _Row(int(words[0]), time_us, ratio, operator not in ("", "none"), root != "-1", alone)
 
 
-def _run(test: _Test, path: PathLike, collective: str | None, gpus: int | None) -> Run:
+def _run(test: _Test, path: PathLike, collective: str | None, gpus: int | None) -> LinkTest:
     largest = max(test.rows)
     name = _COLLECTIVES.get(test.title or "") or collective or _recognised(largest, "redop" in test.header)
     if name is None:
@@ -120,7 +111,7 @@ def _run(test: _Test, path: PathLike, collective: str | None, gpus: int | None) 
     for row in sorted(test.rows):
         times[float(row.nbytes)].append(row.time_us)
     per_node = max(Counter(test.hosts.values()).values(), default=None)
-    return Run(name, count, per_node, tuple(times), tuple(map(median, times.values())))
+    return LinkTest(name, count, per_node, tuple(times), tuple(map(median, times.values())))
 
 
 def _recognised(row: _Row, has_operator: bool) -> str | None:

@@ -1,7 +1,6 @@
 """Says what a file is that cannot be read, and how to get one that can."""
 
 import re
-from pathlib import Path
 
 from kerbitat.errors import InputError
 from kerbitat.readers.source import Source
@@ -31,7 +30,6 @@ _KINDS = (
         "Nsight Compute's printed report. Record or import with `ncu --csv`, and load what that prints.",
     ),
 )  # fmt: skip
-_LISTED = 5
 
 
 def refuse_execution_trace(source: Source) -> None:
@@ -44,11 +42,3 @@ def file_error(source: Source) -> InputError:
         return InputError(f"{source.path} is empty. Record or copy it again.")
     kinds = (kind for start, kind in _KINDS if re.match(start, source.head))
     return InputError(f"{source.path} is {next(kinds, f'not a recording of GPU work. {_SUPPORTED}')}")
-
-
-def folder_error(path: Path) -> InputError:
-    """`tensorboard_trace_handler` writes a folder, with a trace for each rank and cycle."""
-    patterns = ("*.json", "*.gz", "*.kerbitat", "*.sqlite", "*.csv", "*-rep")
-    names = sorted({found.name for pattern in patterns for found in path.glob(pattern)})
-    such_as = f", such as {', '.join(names[:_LISTED])}" if names else ""
-    return InputError(f"{path} is a folder. Give the path of one recording{such_as}.")

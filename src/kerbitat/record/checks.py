@@ -24,7 +24,9 @@ _TIMED: Bounds = {"start_us": _TIME, "duration_us": _TIME}
 
 def first_fault(profile: Profile) -> str | None:
     """What is impossible in `profile`, if anything."""
-    return next(chain(_value_faults(profile), _structure_faults(profile), _run_faults(profile)), None)
+    return next(
+        chain(_value_faults(profile), _structure_faults(profile), _run_faults(profile), _peer_faults(profile)), None
+    )
 
 
 def first_impossible_value(profile: Profile) -> str | None:
@@ -79,7 +81,9 @@ def _structure_faults(profile: Profile) -> Iterator[str]:
     yield from _out_of_bounds("an allocation", profile.allocations, {"nbytes": _COUNT, "first_op": op, "last_op": op})
     if any(0 <= one.last_op < one.first_op for one in profile.allocations):
         yield "an allocation is freed before it is made"
-    yield from _out_of_bounds("an op", profile.ops, {"stream": (0, _MAX_STREAM), "group": (-1, len(profile.groups) - 1)})
+    yield from _out_of_bounds(
+        "an op", profile.ops, {"stream": (0, _MAX_STREAM), "group": (-1, len(profile.groups) - 1)}
+    )
     if any(not 0 <= awaited < index for index, op in enumerate(profile.ops) for awaited in op.after):
         yield "an op waits for one that does not come before it"
     if not all(group.ranks and 0 <= min(group.ranks) <= max(group.ranks) <= MAX_RANKS for group in profile.groups):
@@ -113,9 +117,17 @@ def _run_faults(profile: Profile) -> Iterator[str]:
     inner = [stretch.profile for stretch in profile.stretches]
     yield from _out_of_bounds("a stretch", [profile, *inner], {"weight": _COUNT, "count": _COUNT})
     for part in inner:
-        if part.stretches or part.kernels or not part.origin == profile.origin == "dry":
+        if part.stretches or part.peers or part.kernels or not part.origin == profile.origin == "dry":
             yield "a stretch is not a plain part of a dry run"
         yield from chain(_value_faults(part), _structure_faults(part))
+
+
+def _peer_faults(profile: Profile) -> Iterator[str]:
+    for peer in profile.peers:
+        if peer.peers or peer.kernels or not peer.origin == profile.origin == "dry":
+            yield "another rank is not a plain dry run"
+        elif fault := first_fault(peer):
+            yield fault
 
 
 def _is_possible(tensor: Tensor) -> bool:

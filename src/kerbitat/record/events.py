@@ -47,6 +47,7 @@ class Group(Struct, array_like=True, frozen=True, cache_hash=True):
 
     name: str
     ranks: tuple[int, ...]
+    shares_batch: bool = False  # Its ranks work on the same samples, and so exchange activations.
 
 
 class Kernel(Struct, array_like=True, gc=False):

@@ -66,6 +66,7 @@ class Profile(Struct, kw_only=True, omit_defaults=True, dict=True, weakref=True)
     world_size: int = 1
     ranks_per_batch: int = 1  # that work on the same samples, as under tensor parallelism
     groups: list[Group] = []  # of a dry run's collectives
+    peers: "list[Profile]" = []  # of a pipeline's dry run: a rank of each of its other stages
     weight: float = 1.0  # how often this runs in the mean step; for another stretch, in one occurrence of its kind
     count: float = 1.0  # and in all that was watched
     stretches: list[Stretch] = []

@@ -49,7 +49,8 @@ def explanation(prediction: Prediction) -> list[str]:
     trains = bool(by_kind.get("gradients") or by_kind.get("optimizer"))
     if state > prediction.capacity_bytes:
         what = "Weights, gradients and optimizer state" if trains else "The weights"
-        remedy = "train fewer weights (LoRA), or shard them (--gpus 8 --parallel fsdp)" if trains else "or split them"
+        sharding = "over more GPUs" if prediction.gpus > 1 else "(--gpus 8 --parallel fsdp)"
+        remedy = f"train fewer weights (LoRA), or shard them {sharding}" if trains else "or split them"
         said += (
             f" {what} alone take {units.size(state)}, so a smaller batch won't help: "
             f"keep them in a narrower type, {remedy}."

@@ -7,12 +7,13 @@ from typing import Any
 from kerbitat.prediction.choosing import advice
 from kerbitat.prediction.forecast import Forecast, Row
 from kerbitat.prediction.loading import is_starved
-from kerbitat.prediction.results import Breakdown, Part, Prediction
+from kerbitat.prediction.results import Breakdown, Part, Prediction, Traffic
 from kerbitat.report import answer, units
 from kerbitat.report.blocks import Block, Column, Facts, Heading, Notes, Table, Warnings
 
 Show = Callable[[Any], str]
 _BASES = {"measured": "scaled from measurements", "modelled": "modelled from shapes", "fallback": "by a fallback"}
+_LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "network": "network"}
 _LEAST_SHARE = 0.001  # less would read as 0.0%
 
 
@@ -25,6 +26,7 @@ def blocks(forecast: Forecast, focus: Prediction, top: int) -> list[Block]:
         Notes(advice(forecast.choice)),
         Notes(answer.explanation(focus), f"On the {focus.gpu}" + (", for each new token" if forecast.decode else "")),
     ]
+    said.append(traffic_table(focus))
     if forecast.breakdown:
         said += [facts(focus), *breakdown_tables(forecast.breakdown, top)]
     return [*said, Warnings(forecast.warnings)]
@@ -109,6 +111,24 @@ def _decode_columns() -> list[Column]:
         Column("decode_high_ms", None, get=_of("decode", "high_ms")),
         _range("decode"),
     ]
+
+
+def traffic_table(prediction: Prediction) -> Table:
+    def collectives(group: Traffic) -> str:
+        most_first = sorted(group.sent_bytes, key=group.sent_bytes.__getitem__, reverse=True)
+        return ", ".join(name.replace("_", "-") for name in most_first)
+
+    columns = [
+        Column("group", "Group"),
+        Column("gpus", "GPUs", units.count),
+        Column("link", "Over", get=lambda group: _LINKS[group.link]),
+        Column("collectives", "Collectives", get=collectives, drop=1),
+        Column("count", "Calls", units.count, drop=2),
+        Column("sent_bytes", "Sent", units.size, lambda group: sum(group.sent_bytes.values())),
+        Column("time_ms", "Time", units.ms),
+        Column("exposed_ms", "Exposed", units.ms),
+    ]
+    return Table(columns, prediction.traffic, "Communication")
 
 
 def facts(prediction: Prediction) -> Facts:

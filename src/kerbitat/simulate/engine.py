@@ -10,6 +10,7 @@ one stream, both `held` and `end` are running maxima, which numpy works out for 
 target GPU with one speed of the host.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -93,16 +94,16 @@ class Outcome(NamedTuple):
 def simulate(schedule: Schedule, occupied_us: Floats, host_scale: Floats, keep_host: bool = False) -> Outcome:
     """`occupied_us` [N, C] is each item's time with its gaps, and `host_scale` [C] a factor on all host work."""
     no_backlog = np.zeros_like(host_scale)
-    first = _Playback(schedule, occupied_us, host_scale, no_backlog, keep_host).play()
+    first = Playback(schedule, occupied_us, host_scale, no_backlog, keep_host).play()
     if not schedule.pipelined:
         return first
     # In a loop that never waits for the end of a step, each step finds the GPU still busy with the one before.
     backlog_us = first.step_us - first.return_us
-    second = _Playback(schedule, occupied_us, host_scale, backlog_us, keep_host=False).play()
+    second = Playback(schedule, occupied_us, host_scale, backlog_us, keep_host=False).play()
     return first._replace(step_us=np.maximum(second.return_us, second.step_us - backlog_us))
 
 
-class _Playback:
+class Playback:
     """One step, from a GPU that is busy for `backlog_us` yet."""
 
     def __init__(
@@ -112,19 +113,25 @@ class _Playback:
         self._occupied_us = occupied_us
         self._host_scale = host_scale
         self._backlog_us = backlog_us
-        self._end_us = np.empty(occupied_us.shape)
+        self.end_us = np.empty(occupied_us.shape)
         self._held_us = np.zeros_like(host_scale)
         self._held_us_by_item = np.empty(occupied_us.shape) if keep_host else None
         self._free_us: dict[int, Floats] = {}  # by stream: when its last item so far ends
         self._waits_to_come = schedule.waits[::-1]  # the next one last
 
-    def play(self) -> Outcome:
-        schedule = self._schedule
-        streams = schedule.stream.tolist()
-        for first, end in schedule.runs:
+    def runs(self) -> Iterator[int]:
+        """Plays one run at a time, and yields the number of items whose `end_us` is then known."""
+        streams = self._schedule.stream.tolist()
+        for first, end in self._schedule.runs:
             self._wait_before(first)
             launched_us = self._launch(first, end)
             self._run(first, end, streams[first], launched_us)
+            yield end
+
+    def play(self) -> Outcome:
+        schedule = self._schedule
+        for _ in self.runs():
+            pass
         self._wait_before(len(schedule))
 
         work_until_return_us = self._waits_to_come[-1].at_us if self._waits_to_come else schedule.host_us
@@ -133,7 +140,7 @@ class _Playback:
             self._wait(self._waits_to_come.pop())
         host_done_us = schedule.host_us * self._host_scale + self._held_us
         step_us = np.max([host_done_us, *self._free_us.values()], axis=0)
-        return Outcome(step_us, return_us, self._end_us, self._held_us_by_item)
+        return Outcome(step_us, return_us, self.end_us, self._held_us_by_item)
 
     def _wait_before(self, item: int) -> None:
         waits = self._waits_to_come
@@ -142,7 +149,7 @@ class _Playback:
 
     def _wait(self, wait: Wait) -> None:
         for item in wait.items:
-            self._held_us = np.maximum(self._held_us, self._end_us[item] - wait.at_us * self._host_scale)
+            self._held_us = np.maximum(self._held_us, self.end_us[item] - wait.at_us * self._host_scale)
 
     def _launch(self, first: int, end: int) -> Floats:
         """When the host launches each of these items."""
@@ -151,7 +158,7 @@ class _Playback:
         if makes_room[first] < 0:
             held_us = self._held_us[None]
         else:
-            room_at_us = self._end_us[makes_room[first:end]]
+            room_at_us = self.end_us[makes_room[first:end]]
             held_us = np.maximum.accumulate(np.maximum(room_at_us - issue_us, self._held_us), axis=0)
             self._held_us = held_us[-1]
         if self._held_us_by_item is not None:
@@ -161,17 +168,17 @@ class _Playback:
     def _run(self, first: int, end: int, stream: int, launched_us: Floats) -> None:
         ready_us = self._free_us.get(stream, self._backlog_us)
         for awaited in self._schedule.after.get(first, ()):
-            ready_us = np.maximum(ready_us, self._end_us[awaited])
+            ready_us = np.maximum(ready_us, self.end_us[awaited])
         occupied_us = self._occupied_us[first:end]
         if end - first == 1:
-            self._end_us[first] = np.maximum(launched_us[0], ready_us) + occupied_us[0]
+            self.end_us[first] = np.maximum(launched_us[0], ready_us) + occupied_us[0]
         else:
             # An item ends after all the run's work up to it, and all the time for which the stream has stood idle.
             work_us = np.cumsum(occupied_us, axis=0)
             work_before_us = work_us - occupied_us
             idle_us = np.maximum.accumulate(np.maximum(launched_us - work_before_us, ready_us), axis=0)
-            self._end_us[first:end] = work_us + idle_us
-        self._free_us[stream] = self._end_us[end - 1]
+            self.end_us[first:end] = work_us + idle_us
+        self._free_us[stream] = self.end_us[end - 1]  # a view, so that it follows a later change of that end
 
 
 def covered_us(start_us: Floats, end_us: Floats) -> Floats:

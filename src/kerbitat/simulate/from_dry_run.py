@@ -19,6 +19,7 @@ _NOTHING_MEASURED = (
 def graph_of_dry_run(profile: Profile) -> WorkGraph:
     blocks_host = [_blocks_host(call) for call in profile.calls]
     gap_us = fitted().gap_us
+    groups = {number: group for number, group in enumerate(profile.groups) if len(group.ranks) > 1}
     nodes = [
         Node(
             id=index,
@@ -27,7 +28,7 @@ def graph_of_dry_run(profile: Profile) -> WorkGraph:
             module=op.module,
             line=op.line,
             recorded_op=index,
-            exchange=exchange_of(profile.calls[op.call], profile.groups[op.group]) if op.group >= 0 else None,
+            exchange=exchange_of(profile.calls[op.call], groups[op.group]) if op.group in groups else None,
             stream=op.stream,
             lane=COMMUNICATION if op.group >= 0 else COMPUTE,
             after=op.after,

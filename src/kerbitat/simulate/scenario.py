@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from kerbitat.errors import InputError
 from kerbitat.precision import BF16, FP16, FP32, TF32
+from kerbitat.record.links import LinkTest
 
 _CHOICES = {
     "precision": (FP32.name, TF32.name, FP16.name, BF16.name),  # those that autocast or a flag switches to
@@ -35,6 +36,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     parallel: str = "ddp"
     gpus_per_node: int | None = None  # None: what is usual for that GPU
     network_gb_s_per_node: float | None = None  # likewise
+    nccl_logs: tuple[LinkTest, ...] = ()  # `predict` takes their paths, and reads them
 
 
 def scenario_of(options: dict[str, Any]) -> Scenario:

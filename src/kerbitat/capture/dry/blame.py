@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 
+from kerbitat.capture.dry.ranks import NEEDS_GPUS
 from kerbitat.capture.dry.tape import Guess
 from kerbitat.capture.failures import Author, author_of, describe_error, failing_line, failure, statements_around
 from kerbitat.errors import CaptureError
@@ -18,6 +19,7 @@ _SIGNS_OF_A_LIMIT = (
 )  # fmt: skip
 # kerbitat's wrappers pass a call on with *args, or raise the error that PyTorch would.
 _PASSING_ON = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
+_SET_BY_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _NEVER_FROM_A_VALUE = (OSError, ImportError, NameError, SyntaxError)
 _ON_A_GPU = "record the step with `kerbitat profile` on any GPU"
 
@@ -25,6 +27,8 @@ _ON_A_GPU = "record the step with `kerbitat profile` on any GPU"
 def explain(error: Exception, guesses: Iterable[Guess]) -> CaptureError:
     line = failing_line(error)
     stopped = f"The dry run stopped{f' at {line}' if line else ''}: {describe_error(error)}\n"
+    if isinstance(error, KeyError) and error.args and error.args[0] in _SET_BY_TORCHRUN:
+        return failure(stopped + NEEDS_GPUS, error, False)
     if _is_bug(error):
         return failure(f"{stopped}That is a fault in kerbitat, and not in your code. Please report it.", error, False)
     if _is_limit(error):

@@ -80,8 +80,9 @@ class Cutter:
             allocations=allocations_of(blocks, calls, ops),
             batch=batch.samples or None,
             tokens=batch.tokens or None,
+            rank=self._tape.rank,
             world_size=max(1, self._tape.world_size),
-            ranks_per_batch=self._tape.ranks_per_batch,
+            ranks_per_batch=max((len(group.ranks) for group in self._tape.groups if group.shares_batch), default=1),
             groups=list(self._tape.groups),
         )
 

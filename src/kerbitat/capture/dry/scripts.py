@@ -3,6 +3,7 @@
 from kerbitat.capture import batches
 from kerbitat.capture.dry import blame
 from kerbitat.capture.dry.history import batch_of, training_lengths
+from kerbitat.capture.dry.ranks import Ranks
 from kerbitat.capture.dry.session import NO_GPU_WORK, Session
 from kerbitat.capture.dry.whole.loaders import DryLoaders
 from kerbitat.capture.dry.whole.steps import Sorter, module_step_ends, optimizer_step_ends, steps_between
@@ -10,9 +11,9 @@ from kerbitat.capture.dry.whole.stretches import Outline
 from kerbitat.capture.dry.whole.unreached import unreached_lines
 from kerbitat.capture.dry.whole.watch import Watch
 from kerbitat.capture.guard import Guard
-from kerbitat.capture.script import Script, run_script
+from kerbitat.capture.script import Script, StopScript, run_script
 from kerbitat.capture.script_steps import StepBy
-from kerbitat.errors import CaptureError, ReplayError
+from kerbitat.errors import CaptureError, NotDistributedError, ReplayError
 from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import Profile, Settings, Watched
 
@@ -45,9 +46,15 @@ _UNREACHED = NoticeKind(
 
 
 def record_script(
-    script: Script, by: StepBy, limit: int | str | None, guard: Guard | None, replays: bool, quick_compile: bool
+    script: Script,
+    by: StepBy,
+    limit: int | str | None,
+    guard: Guard | None,
+    replays: bool,
+    quick_compile: bool,
+    ranks: Ranks | None,
 ) -> Profile:
-    with Session(guard, replays=replays, saves_placeholders=True, quick_compile=quick_compile) as session:
+    with Session(guard, replays=replays, saves_placeholders=True, quick_compile=quick_compile, ranks=ranks) as session:
         recording = _Recording(session, script, by, limit, may_hurry=guard is not None and guard.workspace.is_on)
         recording.run()
         return recording.profile()
@@ -61,14 +68,19 @@ class _Recording:
         loaders.install(session.patches)
         self._watch = Watch(session.run, loaders, by, limit, may_hurry)
         self._watch.install(session.patches)
-        self._watch.on_step = self._keep_settings
+        self._watch.on_step = self._after_step
         self._settings: Settings | None = None
         self._late_failure = ""
         self._notices: list[Notice] = []
 
-    def _keep_settings(self) -> None:
-        """As they are in a step, and not as a `with` block has put them back."""
-        self._settings = self._session.settings()
+    @property
+    def _ignores_its_rank(self) -> bool:
+        return self._session.ranks is not None and not self._run.tape.world_size
+
+    def _after_step(self) -> None:
+        self._settings = self._session.settings()  # as they are in a step, before a `with` block puts them back
+        if self._ignores_its_rank and (self._run.history.optimizer_steps or self._watch.has_answer):
+            raise StopScript
 
     def run(self) -> None:
         watch, replayer = self._watch, self._session.replayer
@@ -79,18 +91,26 @@ class _Recording:
             failure = error
         finally:
             watch.finish()
+        if self._ignores_its_rank:
+            refusal = NotDistributedError(f"{self._script.name} has set up no process group.")
+            refusal.failure = failure and self._explained(failure)
+            raise refusal
         if replayer.has_failed:
             raise ReplayError
         if failure is None or watch.stopped_at is not None:  # Clean-up code often fails when its loop is cut short.
             return
         cause, guesses = failure.__cause__, self._run.tape.guesses.values()
-        if isinstance(cause, Exception):
-            if watch.hurried_from is None and replayer.has_replayed and blame.may_come_from_replay(cause, guesses):
-                raise ReplayError
-            failure = blame.explain(cause, guesses)
+        may_rerun = isinstance(cause, Exception) and blame.may_come_from_replay(cause, guesses)
+        if may_rerun and watch.hurried_from is None and replayer.has_replayed:
+            raise ReplayError
+        failure = self._explained(failure)
         if not watch.has_answer:
             raise failure
         self._late_failure = " ".join(str(failure).split("\n")[:2])
+
+    def _explained(self, failure: CaptureError) -> CaptureError:
+        cause = failure.__cause__
+        return blame.explain(cause, self._run.tape.guesses.values()) if isinstance(cause, Exception) else failure
 
     def profile(self) -> Profile:
         run, watch, name = self._run, self._watch, self._script.name

@@ -28,7 +28,7 @@ from kerbitat.capture.dry.modules import Modules
 from kerbitat.capture.dry.operators import tensors_in
 from kerbitat.capture.dry.paging import install_paging
 from kerbitat.capture.dry.quantisation import install_quantisation
-from kerbitat.capture.dry.ranks import ALONE, Ranks
+from kerbitat.capture.dry.ranks import Ranks
 from kerbitat.capture.dry.replay import Replayer
 from kerbitat.capture.dry.weights import install_weights
 from kerbitat.capture.guard import Guard
@@ -87,13 +87,13 @@ class Session:
         replays: bool = False,
         saves_placeholders: bool = False,
         quick_compile: bool = False,
-        ranks: Ranks = ALONE,
+        ranks: Ranks | None = None,
     ) -> None:
         """The `guard` is started with the session. `replays` and `saves_placeholders` are for whole scripts."""
         self.run = Dispatcher()
         self.patches = Patches()
         self._guard, self._replays, self._saves_placeholders = guard, replays, saves_placeholders
-        self._quick_compile, self._ranks = quick_compile, ranks
+        self._quick_compile, self.ranks = quick_compile, ranks
         self._modules = Modules(self.run, self.patches)
         self._devices = DeviceMode(self.run)
         self._autocast = Autocast(self.run)
@@ -136,11 +136,11 @@ class Session:
             autocast.install(patches, library)
             install_choices(run, autocast, library)
         install_compiler(run, patches, self._quick_compile)
-        install_cuda(run, patches, self._ranks.on_this_node)
+        install_cuda(run, patches, self.ranks.on_this_node if self.ranks else 1)
         if torch.distributed.is_available():
             from kerbitat.capture.dry.distributed import install_cluster
 
-            install_cluster(run, patches, self._ranks)
+            install_cluster(run, patches, self.ranks)
         install_checkpoints(run, patches, self._guard if self._saves_placeholders else None)
         install_weights(run, patches, self._guard)
         install_flash_attention(run, patches)

@@ -94,7 +94,7 @@ class Tape:
         self.host_stream = self.new_stream()  # for the host's waits, which hold up no stream
         self.groups: list[Group] = []
         self.world_size = 0  # once the code has set up its ranks
-        self.ranks_per_batch = 1
+        self.rank: int | None = None
         self._estimated: dict[CodeType, bool] = {}
         self._guesses_in_step = 0
         self._step_start = 0

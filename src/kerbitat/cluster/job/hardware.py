@@ -10,7 +10,7 @@ from kerbitat.cluster.common import keys
 from kerbitat.cluster.common.integers import divisors
 from kerbitat.cluster.common.keys import Amount, Degree, Share
 from kerbitat.cluster.common.wording import shown, suggestion
-from kerbitat.cost.collectives import COLLECTIVES, Curve, Fabric, fabric_of
+from kerbitat.cost.collectives import COLLECTIVES, Curve, Fabric, curve_of, fabric_of
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, Price, find, price_table
 from kerbitat.gpus.memory import usable_bytes
@@ -117,10 +117,5 @@ def _curves(given: object, fabric: Fabric) -> list[Curve]:
     if log.collective is not None and log.collective not in COLLECTIVES:
         advice = suggestion(log.collective, COLLECTIVES)
         raise InputError(f"There is no collective named {shown(log.collective)}. {advice}")
-    nodes_in_domain = max(1, fabric.domain // fabric.gpus_per_node)
-    curves = []
-    for run in read_nccl_tests(log.path, log.collective, log.gpus):
-        per_node = log.gpus_per_node or run.gpus_per_node or fabric.gpus_per_node
-        per_domain = min(run.gpus, fabric.domain, per_node * nodes_in_domain)
-        curves.append(Curve(run.collective, run.gpus, per_domain, run.nbytes, run.time_us))
-    return curves
+    tests = read_nccl_tests(log.path, log.collective, log.gpus)
+    return [curve_of(test._replace(gpus_per_node=log.gpus_per_node or test.gpus_per_node), fabric) for test in tests]

@@ -1,14 +1,15 @@
 """The collectives that a dry run records, which the links price, and the copies that FSDP makes around them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kerbitat.ops.builtin.steps import copy, nothing
 from kerbitat.ops.registry import define
 from kerbitat.ops.spec import Arguments, BatchAxis
-from kerbitat.record import Call, Tensor, make_call
+from kerbitat.record import Call, Profile, Tensor, make_call
 
 COLLECTIVE_PREFIX = "collective::"
+SEND, RECEIVE = f"{COLLECTIVE_PREFIX}send", f"{COLLECTIVE_PREFIX}recv"
 
 # The rest go by their own names in `cost.collectives`.
 _PRICED_AS = {
@@ -28,6 +29,21 @@ def collective_of(call: Call) -> str:
 def whole_buffer_bytes(call: Call) -> int:
     """As nccl-tests counts it: an all-gather's output, and a reduce-scatter's input."""
     return max(sum(tensor.nbytes for tensor in tensors) for tensors in (*call.tensors, call.outputs))
+
+
+class Message(NamedTuple):
+    """A send or a receive."""
+
+    op: int
+    name: str
+    peer: int
+
+
+def messages_of(profile: Profile) -> list[Message]:
+    named = ((index, profile.calls[op.call].name, op.group) for index, op in enumerate(profile.ops) if op.group >= 0)
+    return [
+        Message(index, name, profile.groups[group].ranks[-1]) for index, name, group in named if name in (SEND, RECEIVE)
+    ]
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:

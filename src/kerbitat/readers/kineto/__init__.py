@@ -8,6 +8,7 @@ from kerbitat.errors import InputError
 from kerbitat.notices import NoticeKind, Weight, texts
 from kerbitat.readers.collectives import assume_whole_world
 from kerbitat.readers.kineto.events import EventSorter
+from kerbitat.readers.kineto.merged import FirstRank
 from kerbitat.readers.kineto.schema import Header
 from kerbitat.readers.kineto.trace_json import TraceJson
 from kerbitat.readers.settings import release_of
@@ -22,12 +23,21 @@ _HOW_TO_RECORD = (
 _UNTIMED = NoticeKind(
     "untimed_gpu_events", Weight.MINOR, "Left out {count:,} GPU event(s) that the profiler gave no valid time."
 )
+_MERGED = NoticeKind(
+    "merged_ranks", Weight.REMARK, "The file holds the traces of {count:,} ranks. This is the step of the first."
+)
 
 
 def read_kineto(source: Source, needs_gpu_work: bool = True) -> Profile:
     trace, reader = TraceJson(source), EventSorter()
+    first_rank = FirstRank()
     for batch in trace.batches():
-        reader.add(batch)
+        reader.add(first_rank.kept(batch))
+    if first_rank.is_inseparable:
+        raise InputError(
+            f"{source.path} mixes the kernels of {len(first_rank.processes)} processes on one timeline. "
+            "Give the folder of their own traces, or one of them."
+        )
     if needs_gpu_work:
         _refuse_if_unusable(source, reader, trace)
 
@@ -42,6 +52,9 @@ def read_kineto(source: Source, needs_gpu_work: bool = True) -> Profile:
         profile.warn(_UNTIMED(count=reader.untimed))
     if distributed := trace.header.distributed_info:
         profile.rank, profile.world_size = distributed.rank, max(1, distributed.world_size)
+    if len(first_rank.processes) > 1:
+        profile.rank, profile.world_size = None, max(profile.world_size, len(first_rank.processes))
+        profile.warn(_MERGED(count=len(first_rank.processes)))
     if profile.world_size > 1:
         assume_whole_world(profile.kernels, profile.world_size)
     return profile

@@ -11,11 +11,12 @@ from typing import Any
 import msgspec
 
 from kerbitat.readers.arguments import dtype_of_scalar_type, parse_call
-from kerbitat.readers.collectives import Collective, collective_name
+from kerbitat.readers.collectives import Collective
 from kerbitat.readers.kineto.schema import Args, Event
 from kerbitat.readers.recording import MODULE_CLASS, Recording
 from kerbitat.readers.streams import Wait, host_kind
 from kerbitat.record import DTYPE_BYTES, Call, HostCall, Kernel, Op, Region
+from kerbitat.record.collectives import collective_name
 from kerbitat.record.events import STALLS, KernelKind
 
 # Before PyTorch 1.12, annotations were filed with the operators.

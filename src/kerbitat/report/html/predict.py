@@ -37,7 +37,7 @@ def page(forecast: Forecast, focus: Prediction | None) -> Page:
     ]
     if focus:
         parts = forecast.breakdown or focus.breakdown()
-        why: list[Block | Chart] = [Notes(answer.explanation(focus)), text.facts(focus)]
+        why: list[Block | Chart] = [Notes(answer.explanation(focus)), text.facts(focus), text.traffic_table(focus)]
         why.append(breakdown.schedule(focus.timeline()))
         sections.insert(3, Section(f"Why, on the {focus.gpu}", [*why, *breakdown.charts(parts)]))
         sections.append(breakdown.tables(parts))

@@ -10,6 +10,7 @@ from kerbitat.cost.costs import Ints
 from kerbitat.notices import Notice
 from kerbitat.ops.builtin.views import GRADIENT_STORE
 from kerbitat.record import Kernel, Profile
+from kerbitat.record.collectives import collective_of_kernel
 from kerbitat.record.events import Phase
 from kerbitat.simulate.arrays import ints
 from kerbitat.simulate.engine import COMMUNICATION, Schedule
@@ -101,7 +102,8 @@ def recorded_exchanges(baseline: Baseline) -> dict[int, Exchange]:
 
 
 def _exchange(kernel: Kernel, world: int) -> Exchange:
-    collective = kernel.collective if kernel.collective in COLLECTIVES else "all_reduce"
+    named = kernel.collective or collective_of_kernel(kernel.name)
+    collective = named if named in COLLECTIVES else "all_reduce"
     return Exchange(collective, kernel.nbytes or _USUAL_EXCHANGE_BYTES, kernel.group_size or world)
 
 

@@ -12,6 +12,7 @@ from kerbitat.cost.costs import Floats, Ints
 from kerbitat.errors import InputError
 from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.record import HostCall, Kernel, Op, Profile
+from kerbitat.record.collectives import collective_of_kernel
 from kerbitat.record.events import SHORTEST_KERNEL_US, TRANSFER_KINDS
 from kerbitat.simulate.arrays import floats, ints
 from kerbitat.simulate.engine import COMMUNICATION, COMPUTE, TRANSFER
@@ -128,7 +129,7 @@ def select_step(profile: Profile, step: int | str | None = None, device: int | N
 
 
 def _lane_of(kernel: Kernel) -> int:
-    if kernel.collective or kernel.name.startswith("nccl"):
+    if kernel.collective or collective_of_kernel(kernel.name):
         return COMMUNICATION
     return TRANSFER if kernel.kind in TRANSFER_KINDS else COMPUTE
 

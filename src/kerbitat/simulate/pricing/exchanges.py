@@ -7,15 +7,22 @@ from functools import lru_cache
 import numpy as np
 
 from kerbitat.cost import training_runs
-from kerbitat.cost.collectives import Fabric, collective_us, fabric_of
+from kerbitat.cost.collectives import Fabric, collective_us, curve_of, fabric_of
 from kerbitat.cost.costs import MODELLED, Costs, Floats, costs_of_times
+from kerbitat.gpus import Gpu
 from kerbitat.record import Group
 from kerbitat.simulate.engine import COMPUTE
 from kerbitat.simulate.from_trace.baseline import Baseline, source_gpu
 from kerbitat.simulate.from_trace.lowering import recorded_exchanges
 from kerbitat.simulate.graph import Exchange, Node
+from kerbitat.simulate.scenario import Scenario
 
 _SHORTEST_US = 1.0
+
+
+def fabric_for(gpu: Gpu, scenario: Scenario) -> Fabric:
+    fabric = fabric_of(gpu, scenario.gpus_per_node, scenario.network_gb_s_per_node)
+    return replace(fabric, measured=tuple(curve_of(test, fabric) for test in scenario.nccl_logs))
 
 
 def cost_of_exchanges(nodes: list[Node], fabrics: list[Fabric]) -> Costs:

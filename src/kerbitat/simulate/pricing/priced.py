@@ -1,9 +1,11 @@
 """A step that is ready to be played."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from kerbitat.cost.collectives import Fabric
 from kerbitat.cost.costs import Costs, Floats
 from kerbitat.gpus import Gpu
 from kerbitat.simulate.engine import Outcome, Schedule, simulate
@@ -20,6 +22,7 @@ class PricedStep:
     costs: Costs
     device_sigma: Floats  # [G] log-scale errors of device time
     host_sigma: Floats  # and of host time
+    fabrics: Sequence[Fabric] = ()  # each GPU's links, if the step communicates
     source: Gpu | None = None
     source_us: float | None = None  # the step on that GPU
     recorded_us: Floats | None = None  # and each item's time there

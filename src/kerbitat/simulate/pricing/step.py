@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from kerbitat.cost.collectives import fabric_of
 from kerbitat.cost.costs import Costs, Floats, Ints, interleaved
 from kerbitat.cost.uncertainty import REPEAT_SIGMA, device_sigmas
 from kerbitat.errors import InputError
@@ -18,6 +17,7 @@ from kerbitat.simulate.pricing.calls import cost_of_calls
 from kerbitat.simulate.pricing.exchanges import (
     as_in_a_training_run,
     cost_of_exchanges,
+    fabric_for,
     with_recorded_exchanges_repriced,
 )
 from kerbitat.simulate.pricing.kernels import cost_of_kernels
@@ -60,7 +60,7 @@ def price(graph: WorkGraph, gpus: list[Gpu], scenario: Scenario) -> PricedStep:
         sigmas.append(device_sigmas(None, gpus, modelled))
 
     linked_gpus = gpus if graph.communicates else []
-    fabrics = [fabric_of(gpu, scenario.gpus_per_node, scenario.network_gb_s_per_node) for gpu in linked_gpus]
+    fabrics = [fabric_for(gpu, scenario) for gpu in linked_gpus]
     if len(exchanges):
         groups.append((exchanges, cost_of_exchanges(_at(nodes, exchanges), fabrics)))
     costs = _with_shares(interleaved(groups), nodes)
@@ -79,6 +79,7 @@ def price(graph: WorkGraph, gpus: list[Gpu], scenario: Scenario) -> PricedStep:
         costs=costs,
         device_sigma=np.linalg.norm(sigmas, axis=0),
         host_sigma=np.hypot(_host_sigmas(graph, gpus), graph.host_sigma),
+        fabrics=fabrics,
         source=source,
         source_us=baseline.step_us if baseline else None,
         recorded_us=recorded_us,

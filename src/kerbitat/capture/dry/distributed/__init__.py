@@ -1,20 +1,25 @@
 """A simulated cluster, in which the code runs as one rank. No socket is opened and no process is started.
 
-Every other rank is taken to hold the same values as this one.
+The other ranks of a collective are taken to hold the same values as this one.
 """
 
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.distributed.collectives import Collectives
 from kerbitat.capture.dry.distributed.groups import Groups
 from kerbitat.capture.dry.distributed.launchers import install_launchers
+from kerbitat.capture.dry.distributed.messages import Messages
 from kerbitat.capture.dry.distributed.wrappers import install_wrappers
 from kerbitat.capture.dry.ranks import Ranks
 from kerbitat.capture.patches import Patches
 
 
-def install_cluster(run: Dispatcher, patches: Patches, ranks: Ranks) -> None:
-    groups = Groups(run, ranks)
+def install_cluster(run: Dispatcher, patches: Patches, launched_as: Ranks | None) -> None:
+    """Code that no launcher has started can still set up a group of one rank."""
+    groups = Groups(run, launched_as)
     groups.install(patches)
-    Collectives(run, groups).install()
-    install_launchers(patches, ranks)
+    messages = Messages(run.values, groups.ranks)
+    messages.install(patches)
+    Collectives(run, groups, messages).install()
     install_wrappers(run, patches)
+    if launched_as:
+        install_launchers(patches, launched_as)

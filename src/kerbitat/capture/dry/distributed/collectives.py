@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.distributed.groups import Groups
+from kerbitat.capture.dry.distributed.messages import Messages
 from kerbitat.capture.dry.distributed.outcomes import outcome_of
 from kerbitat.capture.dry.operators import Schema, tensors_in
+from kerbitat.capture.dry.ranks import Route
 from kerbitat.capture.dry.storages import CPU, META, Place
 from kerbitat.capture.dry.streams import NO_OP, on_stream, synchronize, wait_for
 from kerbitat.errors import CaptureError
@@ -76,7 +79,8 @@ _FORMS = {
     **_forms("_dtensor", _FUNCTIONAL, all_to_all="shard_dim_alltoall"),
 }
 _WAITS_ITSELF = ("_dtensor::shard_dim_alltoall",)
-_PEER_ARGUMENTS = ("dst", "src")
+_HANDED_ON = ("broadcast", "send", "recv")
+_PEER_ARGUMENTS = {"send": "dst", "recv": "src"}
 
 
 class _Future(torch.futures.Future):
@@ -122,9 +126,9 @@ class _Work(dist.Work):
 
 
 class Collectives:
-    def __init__(self, run: Dispatcher, groups: Groups) -> None:
-        self._run, self._groups = run, groups
-        self._stream_of_group: dict[int, int] = {}
+    def __init__(self, run: Dispatcher, groups: Groups, messages: Messages) -> None:
+        self._run, self._groups, self._messages = run, groups, messages
+        self._streams: dict[tuple[int, bool], int] = {}
         self._works: deque[_Work] = deque(maxlen=_KEPT_WORKS)
 
     def install(self) -> None:
@@ -146,10 +150,14 @@ class Collectives:
 
         place = NO_OP
         if any(self._run.ledger.place(tensor) is Place.GPU for tensor in (*sent, *received)):
-            peer = next((named[name] for name in _PEER_ARGUMENTS if name in named), None)
+            peer = named.get(_PEER_ARGUMENTS.get(form.collective, ""))
             made = received if form.received is None else []
             place = self._record(form.collective, sent, received, made, group, peer)
-        self._follow_values(form.collective, sent, received, group, named)
+        with private.real_cpu():
+            if form.collective in _HANDED_ON:
+                self._hand_on(form.collective, received, group, named)
+            elif form.collective != "barrier":
+                self._follow_values(form.collective, sent, received, group, named)
 
         if schema.name in _WAITS_ITSELF:
             self._run.await_results(received)
@@ -172,22 +180,23 @@ class Collectives:
         """Returns its place on the tape."""
         run, tape = self._run, self._run.tape
         number = self._groups.number_of(group, peer)
-        if number not in self._stream_of_group:
-            self._stream_of_group[number] = tape.new_stream()
+        channel = number, name == "recv"  # A link carries both ways at once.
+        if channel not in self._streams:
+            self._streams[channel] = tape.new_stream()
         run.await_results(sent)
         before = tape.last_on_stream.get(tape.thread.stream, NO_OP)
-        with on_stream(tape, self._stream_of_group[number]):
+        with on_stream(tape, self._streams[channel]):
             run.record(COLLECTIVE_PREFIX + name, [sent, [] if made else received], made)
         op = tape.ops[-1]
         op.group = number
         op.after = () if before == NO_OP else (before,)
         place = len(tape.ops) - 1
-        self._learn_from(name, sent, received, group.size())
+        self._learn_from(name, sent, received, number)
         if name != "send":
             run.expect(received, place)
         return place
 
-    def _learn_from(self, name: str, sent: list[Tensor], received: list[Tensor], ranks: int) -> None:
+    def _learn_from(self, name: str, sent: list[Tensor], received: list[Tensor], group: int) -> None:
         """Wrappers send weights and gradients as flat buffers. Ranks that sum activations share one batch."""
         run, phase = self._run, self._run.tape.phase()
         are_flat = all(tensor.dim() == 1 for tensor in (*sent, *received))
@@ -199,25 +208,34 @@ class Collectives:
             for tensor in (*sent, *received):
                 run.ledger.label(tensor, "gradients")
         elif is_sum and run.is_in_pass and all(tensor.dim() > 1 for tensor in sent):
-            run.tape.ranks_per_batch = max(run.tape.ranks_per_batch, ranks)
+            run.tape.groups[group] = replace(run.tape.groups[group], shares_batch=True)
+
+    def _hand_on(self, name: str, tensors: list[Tensor], group: Any, named: dict[str, Any]) -> None:
+        members, own = dist.get_process_group_ranks(group), self._groups.ranks.rank
+        if name == "send":
+            route = Route(own, (members[named["dst"]],))
+        elif name == "broadcast":
+            route = Route(members[named["root_rank" if "root_rank" in named else "src"]], tuple(members))
+        else:
+            route = Route(members[named.get("src", group.rank() - 1)], (own,))
+        for tensor in tensors:
+            if not self._messages.pass_on(route, tensor) and name == "recv":
+                self._run.values.forget([tensor])
 
     def _follow_values(
         self, name: str, sent: list[Tensor], received: list[Tensor], group: Any, named: dict[str, Any]
     ) -> None:
         values = self._run.values
-        if name in ("broadcast", "barrier", "send"):
+        outcome = None
+        if all(map(values.is_known, sent)) and all(map(values.can_hold, received)):
+            real = [values.real(tensor) for tensor in sent]
+            outcome = outcome_of(name, real, received, group.rank(), group.size(), _reduction_in(named))
+        if outcome is None:
+            values.forget(received)
             return
-        with private.real_cpu():
-            outcome = None
-            if all(map(values.is_known, sent)) and all(map(values.can_hold, received)):
-                real = [values.real(tensor) for tensor in sent]
-                outcome = outcome_of(name, real, received, group.rank(), group.size(), _reduction_in(named))
-            if outcome is None:
-                values.forget(received)
-                return
-            is_guessed = not all(map(values.is_certain, sent))
-            for tensor, numbers in zip(received, outcome, strict=True):
-                values.assign(tensor, numbers, is_guessed)
+        is_guessed = not all(map(values.is_certain, sent))
+        for tensor, numbers in zip(received, outcome, strict=True):
+            values.assign(tensor, numbers, is_guessed)
 
 
 def _unwrapped(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Tensor:

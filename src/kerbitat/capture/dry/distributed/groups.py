@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
 from kerbitat.capture.dry.dispatch import Dispatcher
-from kerbitat.capture.dry.ranks import Ranks
+from kerbitat.capture.dry.ranks import NEEDS_GPUS, Ranks
 from kerbitat.capture.patches import Patches
 from kerbitat.errors import CaptureError
 from kerbitat.record import Group
@@ -20,7 +20,6 @@ _FAKE = "fake"
 _DEVICES = ("cpu", "cuda", "meta")
 _USUAL_BACKEND = "cpu:gloo,cuda:nccl"
 _UNNAMED = ("undefined", "default_pg", "mesh_default")
-NEEDS_GPUS = "The code is distributed. Say on how many GPUs it runs, with --gpus N or `dry_run(build, gpus=N)`."
 
 
 def _fake_backend(options: Any, backend_options: Any) -> Any:
@@ -28,9 +27,10 @@ def _fake_backend(options: Any, backend_options: Any) -> Any:
 
 
 class Groups:
-    def __init__(self, run: Dispatcher, ranks: Ranks) -> None:
+    def __init__(self, run: Dispatcher, launched_as: Ranks | None) -> None:
         self._run = run
-        self.ranks = ranks
+        self._is_launched = launched_as is not None
+        self.ranks = launched_as or Ranks(world_size=1)
         self._numbers: dict[tuple[str, int | None], int] = {}
 
     def install(self, patches: Patches) -> None:
@@ -83,14 +83,14 @@ class Groups:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         asked = given.get("world_size", -1)
         world_size = self.ranks.world_size
-        if world_size == 1 and asked != 1:
+        if not self._is_launched and asked != 1:
             raise CaptureError(NEEDS_GPUS)
         if asked not in (-1, None, world_size):
             raise CaptureError(f"The code sets up {asked:,} ranks, not {world_size:,}. Use --gpus {asked}.")
         given |= {"backend": given.get("backend") or _USUAL_BACKEND, "world_size": world_size, "rank": self.ranks.rank}
         given.pop("device_id", None)
         original(**given)
-        self._run.tape.world_size = world_size
+        self._run.tape.world_size, self._run.tape.rank = world_size, self.ranks.rank
 
     def _rendezvous(self, *_: Any, **__: Any) -> Iterator[tuple[Any, int, int]]:
         yield dist.HashStore(), self.ranks.rank, self.ranks.world_size

@@ -37,8 +37,6 @@ def install_launchers(patches: Patches, ranks: Ranks) -> None:
         fn(ranks.local_rank, *args)
         return None if join else _ENDED
 
-    if ranks.world_size == 1:
-        return
     for name, value in _environment(ranks).items():
         patches.set_variable(name, str(value))
     for name in ("spawn", "start_processes"):
