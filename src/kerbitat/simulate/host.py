@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from kerbitat.cost.costs import Floats
-from kerbitat.ops import spec_of
+from kerbitat.ops import arguments_of, spec_of
+from kerbitat.ops.builtin.lists import CPU_OPTIMIZER
 from kerbitat.record import Call
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.graph import NO_NODE, Node
@@ -14,7 +15,10 @@ from kerbitat.simulate.graph import NO_NODE, Node
 LAUNCH_REFERENCE = "H100 SXM"  # the GPU with which the host's costs were measured
 GRAPH_LAUNCH_US = 8.0  # chosen: the host's time to launch a CUDA graph
 GRAPH_GAP_US = 0.3  # chosen: between two of its kernels
-_COLLECTIVE_US = 40.0  # chosen: c10d's and NCCL's own work for one
+_UNFITTED_US = {
+    **dict.fromkeys(("collective", "collective_backward"), 40.0),  # chosen: c10d's and NCCL's own work for one
+    "weight_on_cpu": 0.22e-3,  # chosen: Adam moves 28 bytes for each, at about 130 GB/s
+}
 PYTHON_CALL = "python_call"
 
 _LIBRARY_KINDS = ("gemm", "convolution", "attention")
@@ -26,6 +30,8 @@ Units = dict[str, float]  # amounts of the things whose times are in `Constants.
 
 def host_units(call: Call, mode: Mode, launches: float) -> Units:
     """What an op asks of the host. Each unit includes the dispatch or autograd around it."""
+    if call.name == CPU_OPTIMIZER:
+        return {"weight_on_cpu": float(arguments_of(call).integer("weights"))}
     spec = spec_of(call.name)
     kind = "from_python" if call.name.startswith("triton::") else spec.host
     further = {"rnn_launch" if spec.family == "rnn" else "further_launch": max(0.0, launches - 1)}
@@ -82,7 +88,7 @@ def python_calls(nodes: Sequence[Node], usual_calls: float) -> Floats:
 
 def modelled_host_us(nodes: Sequence[Node], launches: Floats) -> Floats:
     """For each node. A CUDA graph is launched once, with its first node."""
-    us_of_unit = fitted().op_host_us | dict.fromkeys(("collective", "collective_backward"), _COLLECTIVE_US)
+    us_of_unit = fitted().op_host_us | _UNFITTED_US
     distinct_units, number_of_node = units_by_node(nodes, launches)
     distinct_us = [sum(us_of_unit[unit] * amount for unit, amount in units.items()) for units in distinct_units]
     host_us = np.array(distinct_us, float)[number_of_node]

@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import os
 import traceback
 from collections.abc import Iterable, Iterator
 from types import TracebackType
@@ -20,6 +21,7 @@ _SIGNS_OF_A_LIMIT = (
 # kerbitat's wrappers pass a call on with *args, or raise the error that PyTorch would.
 _PASSING_ON = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
 _SET_BY_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_NEEDS_OTHER_RANKS = os.path.join("fsdp", "_optim_utils.py")  # It puts together their parts of a state.
 _NEVER_FROM_A_VALUE = (OSError, ImportError, NameError, SyntaxError)
 _ON_A_GPU = "record the step with `kerbitat profile` on any GPU"
 
@@ -63,6 +65,10 @@ def _is_bug(error: Exception) -> bool:
 
 
 def _is_limit(error: Exception) -> bool:
+    if any(
+        frame.f_code.co_filename.endswith(_NEEDS_OTHER_RANKS) for frame, _ in traceback.walk_tb(error.__traceback__)
+    ):
+        return True
     asked_a_stand_in = type(getattr(error, "obj", None)).__module__.startswith("kerbitat.")
     return asked_a_stand_in or (not isinstance(error, OSError) and any(map(str(error).__contains__, _SIGNS_OF_A_LIMIT)))
 

@@ -181,8 +181,8 @@ def _pack(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Pl
 def _copy_to_host(run: Run, schema: Schema, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
     (source,) = args
     block = run.ledger.find(source)
-    weight = block is not None and block.category == "weights"
-    if weight or (source.is_floating_point() and source.nbytes > _MAX_REAL_BYTES):
+    is_of_model = block is not None and block.category in ("weights", "gradients")
+    if is_of_model or (source.is_floating_point() and source.nbytes > _MAX_REAL_BYTES):
         out = schema.op(source, **kwargs | {"device": META})
     else:
         if not private.in_backward():

@@ -32,7 +32,7 @@ class Pass:
     has_grad: bool
     is_training: bool  # the module's own mode
     trainable: int | None  # the id of its first weight that takes gradients
-    backwards_before: int
+    micro_batch: int  # A backward pass ends one, and so does a send.
     continues: bool  # it was fed from the pass before, by the same model, as in generation
     is_traceable: bool = True  # its results were found, and so were tagged
 
@@ -53,6 +53,7 @@ class History:
     optimizer_steps: list[OptimizerStep] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     backwards: int = 0
+    sends: int = 0  # to another stage of a pipeline
     learned_from: int = 0  # the tags of the passes whose results have reached a loss
     optimized: set[int] = field(default_factory=set)  # the ids of the weights that optimizers hold
     has_optimizer: bool = False
@@ -101,8 +102,8 @@ class Batch(NamedTuple):
 def batch_of(passes: Sequence[Pass]) -> Batch:
     sized = [one for one in passes if one.input.batch]
     sized = [one for one in sized if one.has_grad and one.trainable is not None] or sized
-    once_for_each_backward = {one.backwards_before: one for one in reversed(sized) if one.model == sized[0].model}
-    counted = list(once_for_each_backward.values())
+    once_for_each = {one.micro_batch: one for one in reversed(sized) if one.model == sized[0].model}
+    counted = list(once_for_each.values())
     return Batch(
         samples=sum(one.input.batch for one in counted),
         tokens=sum(one.input.tokens for one in counted),

@@ -181,7 +181,7 @@ class Modules:
             has_grad=torch.is_grad_enabled(),
             is_training=module.training,
             trainable=trainable,
-            backwards_before=history.backwards,
+            micro_batch=history.backwards + history.sends,
             continues=previous is not None and previous.model == model and bool(previous.tag & inherited),
             is_traceable=bool(outputs),
         )

@@ -159,7 +159,8 @@ class _Recording:
         has_left_loop = has_ended or bool(self._late_failure) or self._watch.was_cut_between_steps
         if is_training:
             sorter = Sorter(history, self._run.tape.grad_was_on)
-            sorter.sort(steps)
+            # A pipeline runs its stages once in its first step, to learn their shapes.
+            sorter.sort(steps[1:] if history.sends else steps)
             if has_ended:
                 sorter.sort_tail(tail)
         was_hurried = self._watch.hurried_from is not None

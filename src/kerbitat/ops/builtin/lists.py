@@ -4,9 +4,12 @@ from math import ceil
 from typing import NamedTuple
 
 from kerbitat.ops.builtin.pointwise import Arithmetic
+from kerbitat.ops.builtin.steps import nothing
 from kerbitat.ops.parts import Part, Target, features_of, streaming_part
 from kerbitat.ops.registry import define
 from kerbitat.ops.spec import Arguments, BatchAxis, NoShapesError
+
+CPU_OPTIMIZER = "kerbitat::cpu_optimizer"  # Its argument is the number of weights that a whole machine updates.
 
 # From MultiTensorApply.cuh. The last is about the mean of its limits for one to five lists.
 _CHUNK_ELEMENTS = 65536
@@ -82,3 +85,4 @@ _list_ops("_amp_foreach_non_finite_check_and_unscale", "dividing")
 # These write back all of their lists but the gradients.
 _list_ops("_fused_adam _fused_adamw", "dividing", lists_written=3, is_fused=True)
 _list_ops("_fused_sgd _fused_adagrad", "dividing", lists_written=2, is_fused=True)
+define(CPU_OPTIMIZER, arguments="weights", lowering=nothing)

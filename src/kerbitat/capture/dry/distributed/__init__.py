@@ -5,6 +5,7 @@ The other ranks of a collective are taken to hold the same values as this one.
 
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.distributed.collectives import Collectives
+from kerbitat.capture.dry.distributed.deepspeed import install_deepspeed
 from kerbitat.capture.dry.distributed.groups import Groups
 from kerbitat.capture.dry.distributed.launchers import install_launchers
 from kerbitat.capture.dry.distributed.messages import Messages
@@ -21,5 +22,6 @@ def install_cluster(run: Dispatcher, patches: Patches, launched_as: Ranks | None
     messages.install(patches)
     Collectives(run, groups, messages).install()
     install_wrappers(run, patches)
+    install_deepspeed(run, patches)
     if launched_as:
         install_launchers(patches, launched_as)

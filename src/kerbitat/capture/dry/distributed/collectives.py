@@ -23,6 +23,7 @@ from kerbitat.capture.dry.streams import NO_OP, on_stream, synchronize, wait_for
 from kerbitat.errors import CaptureError
 from kerbitat.ops.builtin.collectives import COLLECTIVE_PREFIX
 
+_NARROWEST_ACTIVATIONS = 256  # chosen: narrower ones are statistics, such as a router's
 _KEPT_WORKS = 4096  # C++ may hold one without keeping its Python alive.
 
 
@@ -194,6 +195,8 @@ class Collectives:
         self._learn_from(name, sent, received, number)
         if name != "send":
             run.expect(received, place)
+        elif not run.is_in_pass:
+            run.history.sends += 1
         return place
 
     def _learn_from(self, name: str, sent: list[Tensor], received: list[Tensor], group: int) -> None:
@@ -207,7 +210,7 @@ class Collectives:
         elif are_flat and is_sum and phase == "backward":
             for tensor in (*sent, *received):
                 run.ledger.label(tensor, "gradients")
-        elif is_sum and run.is_in_pass and all(tensor.dim() > 1 for tensor in sent):
+        elif is_sum and run.is_in_pass and all(map(_is_like_activations, sent)):
             run.tape.groups[group] = replace(run.tape.groups[group], shares_batch=True)
 
     def _hand_on(self, name: str, tensors: list[Tensor], group: Any, named: dict[str, Any]) -> None:
@@ -236,6 +239,10 @@ class Collectives:
         is_guessed = not all(map(values.is_certain, sent))
         for tensor, numbers in zip(received, outcome, strict=True):
             values.assign(tensor, numbers, is_guessed)
+
+
+def _is_like_activations(tensor: Tensor) -> bool:
+    return tensor.dim() > 1 and tensor.is_floating_point() and tensor.size(-1) >= _NARROWEST_ACTIVATIONS
 
 
 def _unwrapped(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Tensor:

@@ -12,6 +12,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.ranks import NEEDS_GPUS, Ranks
+from kerbitat.capture.dry.storages import CPU, META
 from kerbitat.capture.patches import Patches
 from kerbitat.errors import CaptureError
 from kerbitat.record import Group
@@ -41,6 +42,7 @@ class Groups:
             patches.wrap(module, "init_process_group", self._start)
             patches.replace(module, "is_nccl_available", lambda: True)
             patches.replace(module, "monitored_barrier", lambda *_, **__: None)
+        patches.wrap(dist.ProcessGroup, "barrier", _barrier)
         patches.replace(c10d, "rendezvous", self._rendezvous)
         patches.replace(c10d, "_store_based_barrier", lambda *_, **__: None)
         patches.replace(c10d, "_get_split_source", lambda _: None)
@@ -121,6 +123,13 @@ class Groups:
         if group.group_desc not in _UNNAMED:
             return str(group.group_desc).removeprefix("mesh_")
         return "all" if len(ranks) == self.ranks.world_size else f"ranks {ranks[0]} to {ranks[-1]}"
+
+
+def _barrier(original: Callable[..., Any], group: Any, *_: Any, **__: Any) -> Any:
+    """NCCL's is an all-reduce of one element on the GPU."""
+    options = dist.BarrierOptions()
+    options.device = META if "nccl" in dist.get_backend(group) else CPU
+    return original(group, options)
 
 
 def _backend_of(group: Any) -> Any:
