@@ -23,6 +23,10 @@ BUILDERS = {
 KINDS = ("allreduce", "allgather", "reducescatter", "alltoall", "broadcast", "send", "recv")
 
 
+def bytes_in(argument):
+    return sum(leaf.nbytes for leaf in tree_leaves(argument) if isinstance(leaf, torch.Tensor))
+
+
 class Collectives(TorchDispatchMode):
     """The kind of each, and its largest buffer's bytes."""
 
@@ -36,8 +40,7 @@ class Collectives(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         kind = next((kind for kind in KINDS if kind in op.name().replace("_", "")), None)
         if kind and op.namespace in ("c10d", "_c10d_functional"):
-            tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
-            self.seen.append([kind, max(tensor.nbytes for tensor in tensors)])
+            self.seen.append([kind, max(map(bytes_in, (*args, result)))])
         return result
 
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import kerbitat
-from kerbitat import CaptureError, InputError
+from kerbitat.errors import CaptureError, InputError
 from tests.dry.test_session import state_of_torch
 
 torch = pytest.importorskip("torch")

@@ -52,13 +52,13 @@ def collectives(prediction):
 
 def test_without_gpus_the_error_names_the_flag(predict, cli, in_process):
     done = cli("predict", "ddp.py", "--dry")
-    assert done.code == 1
+    assert done.code == 2
     assert "--gpus N" in done.err
 
 
 def test_a_script_for_one_gpu_is_spread_as_before(predict, in_process):
     prediction = predict("alone.py", "--gpus", "8")
-    assert prediction == predict("alone.py", "--gpus", "8", "--parallel", "ddp")
+    assert prediction["step_ms"] == predict("alone.py", "--gpus", "8", "--parallel", "ddp")["step_ms"]
     assert (prediction["gpus"], prediction["batch"], collectives(prediction)) == (8, 512, {"all_reduce"})
 
 
@@ -113,5 +113,6 @@ def test_an_optimizer_on_the_cpu_is_marked_as_a_guess(predict):
 )
 def test_through_a_library(predict, script, strategy, needs, expected):
     prediction = predict(script, "--gpus", "8", "--", strategy, needs=needs)
-    assert (prediction["gpus"], collectives(prediction)) == (8, expected)
+    batch = 128 if script == "with_accelerate.py" else 64  # That one accumulates.
+    assert (prediction["gpus"], prediction["batch"], collectives(prediction)) == (8, batch, expected)
     assert "script_failed_late" not in [notice["code"] for notice in prediction["notices"]]

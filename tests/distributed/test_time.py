@@ -3,9 +3,9 @@
 import pytest
 
 import kerbitat
-from kerbitat import InputError
 from kerbitat.cost import training_runs
 from kerbitat.cost.collectives import collective_us, fabric_of
+from kerbitat.errors import InputError
 from kerbitat.gpus import find
 
 torch = pytest.importorskip("torch")

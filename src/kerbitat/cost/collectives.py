@@ -37,6 +37,9 @@ _NIC_GB_S = {(0, 0): 6.25, (8, 0): 25.0, (9, 0): 50.0, (10, 3): 100.0}
 _CARD_NIC_GB_S = 3.125  # chosen: 200 Gb/s for a machine with eight PCIe cards
 _BYTES_PER_US_IN_GB_S = 1e3
 
+# Chosen, on published data-parallel steps of three kinds of card: what a pair in a desktop gets of a server's rate.
+_DESKTOP_SHARE = 0.4
+
 _FIRST_SHARP_GENERATION = 9  # Hopper
 _RAMP_OF_GENERATION = {9: "hopper_ramp", 10: "blackwell_ramp"}  # Any other has "ampere_ramp".
 
@@ -84,6 +87,7 @@ class Fabric:
     network_latency_us: float | None = None
     network_efficiency: float | None = None
     measured: tuple[Curve, ...] = ()
+    is_desktop: bool = False  # A pair of GeForce or workstation cards mostly sends through the host's memory.
 
     @property
     def sigma(self) -> float:
@@ -137,6 +141,7 @@ def fabric_of(
         gpus_per_node=gpus_per_node,
         network_gb_s_per_node=network_gb_s_per_node or gpus_per_node * nic_gb_s,
         generation=generation,
+        is_desktop=gpu.board != "server",
     )
 
 
@@ -208,7 +213,8 @@ def _from_curve(curve: Curve, nbytes: Floats, fabric: Fabric, constants: Constan
 def _link_bytes_per_us(per_domain: Floats, fabric: Fabric, constants: Constants) -> Floats:
     """What each GPU of a group can send to the others in its domain."""
     if fabric.link == "pcie":  # beyond one pair, traffic shares the root complex
-        usable_share = np.where(per_domain > 2, constants["pcie_shared"], 1.0)
+        share_of_pair = _DESKTOP_SHARE if fabric.is_desktop and not fabric.link_efficiency else 1.0
+        usable_share = np.where(per_domain > 2, constants["pcie_shared"], share_of_pair)
     elif fabric.link == "mesh":  # only the links between the group's own GPUs carry its data
         usable_share = np.maximum(per_domain - 1, 1) / max(fabric.domain - 1, 1)
     else:  # few GPUs get few channels

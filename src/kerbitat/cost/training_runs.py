@@ -19,6 +19,11 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kerbitat.cost.costs import Floats
+
 CONSTANTS_FILE = Path(__file__).with_suffix(".json")
 
 Constants = Mapping[str, float]
@@ -28,3 +33,8 @@ Constants = Mapping[str, float]
 def fitted() -> Constants:
     constants: Constants = json.loads(CONSTANTS_FILE.read_text(encoding="utf-8"))
     return constants
+
+
+def straggler_share(gpus: ArrayLike, constants: Constants) -> Floats:
+    """How much longer the slowest of them takes than the usual one. The largest of n normal draws is near √(2 ln n)."""
+    return np.asarray(constants["gpu_spread"] * np.sqrt(2 * np.log(gpus)))

@@ -28,6 +28,11 @@ def allowed_backends() -> tuple[str, ...]:
     return tuple(name for name, is_on in _SWITCHES.items() if is_on())
 
 
+def restriction(allowed: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The ninth argument, if there is one."""
+    return [allowed] if len(allowed) < len(_SWITCHES) else []
+
+
 def _result_like(tensor: Tensor, width: int) -> Tensor:
     """The half-precision kernels keep their input's order of dimensions; the other puts positions before heads."""
     order = sorted(range(3), key=lambda dim: -tensor.stride(dim)) if tensor.dtype.itemsize == 2 else [0, 2, 1]
@@ -102,7 +107,7 @@ def attend(run: Dispatcher, query: Tensor, key: Tensor, value: Tensor, mask: Ten
         return NotImplemented
 
     mask = as_bias(mask, query)
-    arguments = [*inputs, mask, *options, *([allowed] if len(allowed) < len(_SWITCHES) else [])]
+    arguments = [*inputs, mask, *options, *restriction(allowed)]
     if learned_mask or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
         return _Attention.apply(run, *arguments)
     return _forward(run, arguments, training=False)[0]

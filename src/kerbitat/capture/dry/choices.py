@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from kerbitat.capture.dry import private
-from kerbitat.capture.dry.attention import attend
+from kerbitat.capture.dry.attention_ops import FusedAttention
 from kerbitat.capture.dry.autocast import Autocast
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.operators import map_tensors, schema_of
 from kerbitat.capture.dry.shapes import RNN_MODES, layout_of
+from kerbitat.capture.patches import Patches
 
 _CUDNN_MAX_BATCH = {True: 880_801, False: 65_535}  # of a batch norm, by whether it trains
 _HALVES = (torch.float16, torch.bfloat16)
@@ -108,8 +109,10 @@ def _kernel(run: Dispatcher, choose: Callable[..., Any], op: private.Operator, *
         return private.decompose(op, *args, **kwargs) if out is NotImplemented else out
 
 
-def install_choices(dispatcher: Dispatcher, autocast: Autocast, library: Any) -> None:
+def install_choices(dispatcher: Dispatcher, autocast: Autocast, library: Any, patches: Patches) -> None:
     """Each choice returns NotImplemented where CUDA does as every device does."""
+    attention = FusedAttention(dispatcher)
+    attention.install(patches)
     choices: dict[str, Callable[..., Any]] = {
         "dropout": _dropout,
         "batch_norm": _batch_norm,
@@ -119,7 +122,7 @@ def install_choices(dispatcher: Dispatcher, autocast: Autocast, library: Any) ->
         "index_select_backward": _index_select_backward,
         "gather_backward": _gather_backward,
         "value_selecting_reduction_backward": _selection_backward,
-        "scaled_dot_product_attention": partial(attend, dispatcher),
+        "scaled_dot_product_attention": attention.attend,
     }
     for name, mode in RNN_MODES.items():
         choices[f"{name}.input"] = partial(_rnn, autocast, mode, False)

@@ -231,7 +231,19 @@ class Modules:
             self._run.tape.optimizing = False
             self.optimizer_stepped(optimizer)
 
-    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+    def as_one_step(self, owner: object, update: Callable[[], Any]) -> Any:
+        """For a library that steps its optimizer once for each part of the weights."""
+        self._run.tape.optimizing = True
+        self._optimizer_depth += 1
+        try:
+            result = update()
+        finally:
+            self._optimizer_depth -= 1
+            self._run.tape.optimizing = False
+        self.optimizer_stepped(owner)
+        return result
+
+    def optimizer_stepped(self, optimizer: object) -> None:
         self._run.history.add(OptimizerStep(self._number(optimizer), len(self._run.tape.ops)))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -115,6 +116,24 @@ def is_plain_autograd() -> bool:
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._get_tracing_state()
     )
+
+
+_SELECTIVE_MODES = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+
+
+def is_in_selective_checkpoint() -> bool:
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return any(isinstance(mode, _SELECTIVE_MODES) for mode in modes)
+
+
+def wrap_checkpoint_policies(patches: Patches, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(policy, context, op, ...)` asked what a selective checkpoint keeps."""
+
+    def start(original: Callable[..., None], mode: Any, policy_fn: Any, *args: Any, **kwargs: Any) -> None:
+        original(mode, policy_fn and partial(wrapper, policy_fn), *args, **kwargs)
+
+    for kind in _SELECTIVE_MODES:
+        patches.wrap(kind, "__init__", start)
 
 
 def node_number(node: Any) -> int:

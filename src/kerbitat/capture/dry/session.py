@@ -134,13 +134,13 @@ class Session:
         library, autocast = private.new_library(patches), self._autocast
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns that its kernels are being overridden.
             autocast.install(patches, library)
-            install_choices(run, autocast, library)
+            install_choices(run, autocast, library, patches)
         install_compiler(run, patches, self._quick_compile)
         install_cuda(run, patches, self.ranks.on_this_node if self.ranks else 1)
         if torch.distributed.is_available():
             from kerbitat.capture.dry.distributed import install_cluster
 
-            install_cluster(run, patches, self.ranks)
+            install_cluster(run, patches, self._modules, self.ranks)
         install_checkpoints(run, patches, self._guard if self._saves_placeholders else None)
         install_weights(run, patches, self._guard)
         install_flash_attention(run, patches)

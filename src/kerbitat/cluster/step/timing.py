@@ -44,7 +44,7 @@ from kerbitat.cluster.step.workload import REPEATED_FORWARD, Workload, long_run_
 from kerbitat.cluster.transformer.kernels import KINDS
 from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING
 from kerbitat.cost.costs import Floats, Ints
-from kerbitat.cost.training_runs import Constants
+from kerbitat.cost.training_runs import Constants, straggler_share
 
 _LAYER_CAUSES = ("compute", "memory", "recompute", "host", "tensor_parallel", "context_parallel", "expert_parallel")
 CAUSES = (*_LAYER_CAUSES, "pipeline_sends", "pipeline_bubble", "data_parallel", "optimizer", "stragglers")
@@ -105,7 +105,7 @@ def timing_of(workload: Workload, constants: Constants) -> Timing:
             constants["streaming"] * workload.optimizer_us,  # optimizer
         ]
     )
-    stragglers_us = causes_us.sum(-1) * constants["gpu_spread"] * np.sqrt(2 * np.log(workload.gpus))
+    stragglers_us = causes_us.sum(-1) * straggler_share(workload.gpus, constants)
     return Timing(np.column_stack([causes_us, stragglers_us]), slowest, sections.by_direction_us, fsdp_us + sends_us)
 
 

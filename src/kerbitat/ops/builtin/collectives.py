@@ -55,6 +55,8 @@ def _as_one_copy(op: Arguments) -> list[Call]:
     source = _flat(op.tensors("input"))
     destination = op.optional_tensor("destination") or next(iter(op.call.outputs), source)
     if destination.dtype == source.dtype:
+        if source.itemsize == 1:  # FSDP's buffers of mixed types, which its kernels move a word at a time
+            source = Tensor((-(-source.numel // 4),), "int32")
         return [make_call("aten::cat", [source], 0)]
     return [copy(source, Tensor(source.shape, destination.dtype))]
 

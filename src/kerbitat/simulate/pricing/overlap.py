@@ -5,6 +5,8 @@ The engine lets streams overlap freely. So the step is played once to see what r
 - A kernel on the main stream takes longer by the time of the kernels beside it, since they share the whole GPU.
 - A kernel and a collective each lose a share of the time in which both run, to NCCL's SMs and its traffic through
   memory. That share is fitted on published training runs.
+
+Ranks that communicate go at the pace of the slowest GPU among them.
 """
 
 from dataclasses import replace
@@ -34,6 +36,7 @@ def with_streams_sharing_the_gpu(priced: PricedStep) -> PricedStep:
     without_traffic = _slowed(free, is_main, is_aside, 1.0)
     constants = training_runs.fitted()
     in_a_job = np.where(is_recorded_exchange, constants["collective"], 1.0)  # Each waits for its slowest rank.
+    in_a_job += is_kernel * training_runs.straggler_share(priced.graph.world_size, constants)
     busy = _slowed(_with_times(priced, priced.costs.time_us * in_a_job), is_main, is_aside, 1.0)
     busy = _slowed(busy, is_kernel, is_recorded_exchange, constants["hidden_share"], both=True)
     return replace(busy, without_traffic=without_traffic)

@@ -17,7 +17,6 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from kerbitat.capture.dry import private
-from kerbitat.capture.dry.compiler.attention import traced_attention
 from kerbitat.capture.dry.dispatch import Dispatcher
 from kerbitat.capture.dry.shapes import layout_of
 from kerbitat.capture.dry.storages import CPU, CUDA, META
@@ -95,4 +94,3 @@ def install_fakes(run: Dispatcher, patches: Patches) -> None:
     patches.wrap(torch._ops, "resolve_key", _resolve_key)
     patches.set(torch._prims, "device_put", partial(_device_put, torch._prims.device_put))
     patches.replace(torch._C, "_conv_determine_backend_memory_format", lambda x, weight, _: layout_of(x, weight))
-    run.traced_choices[private.operator("scaled_dot_product_attention")] = traced_attention

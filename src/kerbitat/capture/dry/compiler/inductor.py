@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
-from torch._inductor import compile_fx, config, constant_folding, scheduler, utils
+from torch._inductor import compile_fx, config, constant_folding, lowering, scheduler, utils
 from torch._inductor.codegen import common
 from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
@@ -123,6 +123,7 @@ def _stand_in_for_gpu(patches: Patches) -> None:
     patches.callback(_triton.has_triton.cache_clear)
 
     patches.replace(CUDADeviceOpOverrides, "device_guard", lambda _, index: f"torch.cuda.device({index})")
+    patches.replace(lowering, "is_triton_fp8_dtype_supported", lambda *_, **__: True)  # or such code would not run
     patches.replace(pad_mm, "_should_pad", _should_pad)
     patches.wrap(constant_folding.ConstantFolder, "run", _fold_on_cpu)
 

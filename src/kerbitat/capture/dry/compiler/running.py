@@ -12,7 +12,6 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.graph import GraphLowering
 
 from kerbitat.capture.dry import private
-from kerbitat.capture.dry.compiler.attention import STOOD_IN_FOR, record_attention
 from kerbitat.capture.dry.compiler.known import KnownValues
 from kerbitat.capture.dry.compiler.paths import Path
 from kerbitat.capture.dry.dispatch import Dispatcher
@@ -33,7 +32,6 @@ class Runner:
         self._renaming: tuple[Path, Path] = ((), ())
         self._root = ""
         self._context_by_node: dict[int, tuple[str, tuple[Path, Path]]] = {}
-        run.stand_ins |= dict.fromkeys(STOOD_IN_FOR, partial(record_attention, run))
         patches.replace(AsyncCompile, "triton", self._hand_written_kernel)
 
     def module_of(self, graph: GraphLowering, source: str) -> ModuleType:

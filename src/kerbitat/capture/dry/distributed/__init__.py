@@ -10,11 +10,12 @@ from kerbitat.capture.dry.distributed.groups import Groups
 from kerbitat.capture.dry.distributed.launchers import install_launchers
 from kerbitat.capture.dry.distributed.messages import Messages
 from kerbitat.capture.dry.distributed.wrappers import install_wrappers
+from kerbitat.capture.dry.modules import Modules
 from kerbitat.capture.dry.ranks import Ranks
 from kerbitat.capture.patches import Patches
 
 
-def install_cluster(run: Dispatcher, patches: Patches, launched_as: Ranks | None) -> None:
+def install_cluster(run: Dispatcher, patches: Patches, modules: Modules, launched_as: Ranks | None) -> None:
     """Code that no launcher has started can still set up a group of one rank."""
     groups = Groups(run, launched_as)
     groups.install(patches)
@@ -22,6 +23,6 @@ def install_cluster(run: Dispatcher, patches: Patches, launched_as: Ranks | None
     messages.install(patches)
     Collectives(run, groups, messages).install()
     install_wrappers(run, patches)
-    install_deepspeed(run, patches)
+    install_deepspeed(run, patches, modules)
     if launched_as:
         install_launchers(patches, launched_as)

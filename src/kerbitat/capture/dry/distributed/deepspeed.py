@@ -10,6 +10,7 @@ import torch
 
 from kerbitat.capture.dry import private
 from kerbitat.capture.dry.dispatch import Dispatcher
+from kerbitat.capture.dry.modules import Modules
 from kerbitat.capture.dry.operators import tensors_in
 from kerbitat.capture.dry.storages import CPU
 from kerbitat.capture.patches import Patches
@@ -30,16 +31,23 @@ _OFFLOADED = NoticeKind(
 )
 
 
-def install_deepspeed(run: Dispatcher, patches: Patches) -> None:
+def install_deepspeed(run: Dispatcher, patches: Patches, modules: Modules) -> None:
+    def take_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        return modules.as_one_step(engine.optimizer, partial(original, engine, *args, **kwargs))
+
+    def install_engine(module: Any) -> None:
+        patches.wrap(module.DeepSpeedEngine, "_take_model_step", take_step)
+
+    def install_builder(module: Any) -> None:
+        patches.replace(module.OpBuilder, "load", partial(_load, run))
+
     def install_check(name: str, module: Any) -> None:
         patches.wrap(getattr(module, name), "_has_inf_or_nan", partial(_without_overflow, run))
 
     for module, name in _CHECKERS.items():
         patches.when_imported(module, partial(install_check, name))
-    patches.when_imported(
-        "deepspeed.ops.op_builder.builder",
-        lambda module: patches.replace(module.OpBuilder, "load", partial(_load, run)),
-    )
+    patches.when_imported("deepspeed.runtime.engine", install_engine)
+    patches.when_imported("deepspeed.ops.op_builder.builder", install_builder)
 
 
 def _load(run: Dispatcher, builder: Any, *_: Any, **__: Any) -> object:
