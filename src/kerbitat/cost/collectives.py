@@ -26,14 +26,19 @@ from numpy.typing import ArrayLike, NDArray
 from kerbitat.cost.costs import Floats
 from kerbitat.errors import InputError
 from kerbitat.gpus.spec import Gpu
+from kerbitat.record.links import LinkTest
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send_recv")
 CONSTANTS_FILE = Path(__file__).with_name("collectives.json")
 
 _PCIE_GB_S = {3: 15.75, 4: 31.5, 5: 63.0, 6: 121.0}  # specified, by PCIe generation: 16 lanes, each way
-_NIC_GB_S = {7: 6.25, 8: 25.0, 9: 50.0}  # specified, by GPU generation: for each GPU of its DGX
+# Specified, by the compute capability from which it holds: for each GPU of its DGX.
+_NIC_GB_S = {(0, 0): 6.25, (8, 0): 25.0, (9, 0): 50.0, (10, 3): 100.0}
 _CARD_NIC_GB_S = 3.125  # chosen: 200 Gb/s for a machine with eight PCIe cards
 _BYTES_PER_US_IN_GB_S = 1e3
+
+# Chosen, on published data-parallel steps of three kinds of card: what a pair in a desktop gets of a server's rate.
+_DESKTOP_SHARE = 0.4
 
 _FIRST_SHARP_GENERATION = 9  # Hopper
 _RAMP_OF_GENERATION = {9: "hopper_ramp", 10: "blackwell_ramp"}  # Any other has "ampere_ramp".
@@ -82,6 +87,7 @@ class Fabric:
     network_latency_us: float | None = None
     network_efficiency: float | None = None
     measured: tuple[Curve, ...] = ()
+    is_desktop: bool = False  # A pair of GeForce or workstation cards mostly sends through the host's memory.
 
     @property
     def sigma(self) -> float:
@@ -119,7 +125,8 @@ def fabric_of(
     """The machine that this GPU is usually sold in, unless the arguments say otherwise."""
     generation = gpu.compute_capability[0]
     gpus_per_node = gpus_per_node or gpu.gpus_per_node
-    nic_gb_s = _CARD_NIC_GB_S if gpu.link == "pcie" else _of_nearest_generation(_NIC_GB_S, generation)
+    dgx = max(since for since in _NIC_GB_S if since <= gpu.compute_capability)
+    nic_gb_s = _CARD_NIC_GB_S if gpu.link == "pcie" else _NIC_GB_S[dgx]
     link = link or gpu.link
     if link == "pcie":
         link_gb_s = _of_nearest_generation(_PCIE_GB_S, gpu.pcie_gen)
@@ -134,7 +141,15 @@ def fabric_of(
         gpus_per_node=gpus_per_node,
         network_gb_s_per_node=network_gb_s_per_node or gpus_per_node * nic_gb_s,
         generation=generation,
+        is_desktop=gpu.board != "server",
     )
+
+
+def curve_of(test: LinkTest, fabric: Fabric) -> Curve:
+    nodes_in_domain = max(1, fabric.domain // fabric.gpus_per_node)
+    per_node = test.gpus_per_node or fabric.gpus_per_node
+    per_domain = min(test.gpus, fabric.domain, per_node * nodes_in_domain)
+    return Curve(test.collective, test.gpus, per_domain, test.nbytes, test.time_us)
 
 
 def _of_nearest_generation(gb_s_by_generation: dict[int, float], generation: int) -> float:
@@ -198,7 +213,8 @@ def _from_curve(curve: Curve, nbytes: Floats, fabric: Fabric, constants: Constan
 def _link_bytes_per_us(per_domain: Floats, fabric: Fabric, constants: Constants) -> Floats:
     """What each GPU of a group can send to the others in its domain."""
     if fabric.link == "pcie":  # beyond one pair, traffic shares the root complex
-        usable_share = np.where(per_domain > 2, constants["pcie_shared"], 1.0)
+        share_of_pair = _DESKTOP_SHARE if fabric.is_desktop and not fabric.link_efficiency else 1.0
+        usable_share = np.where(per_domain > 2, constants["pcie_shared"], share_of_pair)
     elif fabric.link == "mesh":  # only the links between the group's own GPUs carry its data
         usable_share = np.maximum(per_domain - 1, 1) / max(fabric.domain - 1, 1)
     else:  # few GPUs get few channels

@@ -2,10 +2,12 @@
 
 import ast
 import dis
+import os
 import traceback
 from collections.abc import Iterable, Iterator
 from types import TracebackType
 
+from kerbitat.capture.dry.ranks import NEEDS_GPUS
 from kerbitat.capture.dry.tape import Guess
 from kerbitat.capture.failures import Author, author_of, describe_error, failing_line, failure, statements_around
 from kerbitat.errors import CaptureError
@@ -18,6 +20,8 @@ _SIGNS_OF_A_LIMIT = (
 )  # fmt: skip
 # kerbitat's wrappers pass a call on with *args, or raise the error that PyTorch would.
 _PASSING_ON = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
+_SET_BY_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_NEEDS_OTHER_RANKS = os.path.join("fsdp", "_optim_utils.py")  # It puts together their parts of a state.
 _NEVER_FROM_A_VALUE = (OSError, ImportError, NameError, SyntaxError)
 _ON_A_GPU = "record the step with `kerbitat profile` on any GPU"
 
@@ -25,6 +29,8 @@ _ON_A_GPU = "record the step with `kerbitat profile` on any GPU"
 def explain(error: Exception, guesses: Iterable[Guess]) -> CaptureError:
     line = failing_line(error)
     stopped = f"The dry run stopped{f' at {line}' if line else ''}: {describe_error(error)}\n"
+    if isinstance(error, KeyError) and error.args and error.args[0] in _SET_BY_TORCHRUN:
+        return failure(stopped + NEEDS_GPUS, error, False)
     if _is_bug(error):
         return failure(f"{stopped}That is a fault in kerbitat, and not in your code. Please report it.", error, False)
     if _is_limit(error):
@@ -59,6 +65,10 @@ def _is_bug(error: Exception) -> bool:
 
 
 def _is_limit(error: Exception) -> bool:
+    if any(
+        frame.f_code.co_filename.endswith(_NEEDS_OTHER_RANKS) for frame, _ in traceback.walk_tb(error.__traceback__)
+    ):
+        return True
     asked_a_stand_in = type(getattr(error, "obj", None)).__module__.startswith("kerbitat.")
     return asked_a_stand_in or (not isinstance(error, OSError) and any(map(str(error).__contains__, _SIGNS_OF_A_LIMIT)))
 

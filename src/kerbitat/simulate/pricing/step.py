@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from kerbitat.cost.collectives import fabric_of
 from kerbitat.cost.costs import Costs, Floats, Ints, interleaved
 from kerbitat.cost.uncertainty import REPEAT_SIGMA, device_sigmas
 from kerbitat.errors import InputError
@@ -18,9 +17,11 @@ from kerbitat.simulate.pricing.calls import cost_of_calls
 from kerbitat.simulate.pricing.exchanges import (
     as_in_a_training_run,
     cost_of_exchanges,
+    fabric_for,
     with_recorded_exchanges_repriced,
 )
 from kerbitat.simulate.pricing.kernels import cost_of_kernels
+from kerbitat.simulate.pricing.overlap import with_streams_sharing_the_gpu
 from kerbitat.simulate.pricing.priced import PricedStep
 from kerbitat.simulate.pricing.schedule import schedule_of
 from kerbitat.simulate.scenario import Scenario
@@ -59,30 +60,32 @@ def price(graph: WorkGraph, gpus: list[Gpu], scenario: Scenario) -> PricedStep:
         sigmas.append(device_sigmas(None, gpus, modelled))
 
     linked_gpus = gpus if graph.communicates else []
-    fabrics = [fabric_of(gpu, scenario.gpus_per_node, scenario.network_gb_s_per_node) for gpu in linked_gpus]
+    fabrics = [fabric_for(gpu, scenario) for gpu in linked_gpus]
     if len(exchanges):
         groups.append((exchanges, cost_of_exchanges(_at(nodes, exchanges), fabrics)))
     costs = _with_shares(interleaved(groups), nodes)
     if graph.communicates:
-        if len(exchanges):
+        if len(exchanges) and graph.world_size == 1:
             costs = as_in_a_training_run(costs, nodes)
         elif baseline and recorded_us is not None:
             costs = with_recorded_exchanges_repriced(costs, nodes, recorded_us, baseline, fabrics)
         modelled_share = _share_of_modelled_links(costs, nodes, recorded_us)
         sigmas.append(modelled_share * [fabric.sigma for fabric in fabrics])
 
-    return PricedStep(
+    priced = PricedStep(
         graph=graph,
         gpus=gpus,
         schedule=schedule_of(graph, costs, launches, reference_us),
         costs=costs,
         device_sigma=np.linalg.norm(sigmas, axis=0),
         host_sigma=np.hypot(_host_sigmas(graph, gpus), graph.host_sigma),
+        fabrics=fabrics,
         source=source,
         source_us=baseline.step_us if baseline else None,
         recorded_us=recorded_us,
         correction=baseline.correction if baseline else 1.0,
     )
+    return priced if baseline else with_streams_sharing_the_gpu(priced)
 
 
 def _positions_by_kind(nodes: list[Node]) -> tuple[Ints, Ints, Ints]:
