@@ -34,7 +34,7 @@ def test_the_bubble_is_one_microbatch_for_each_further_stage(stages, microbatche
     one_ms = by_hand(1, microbatches).step_ms / microbatches
     prediction = by_hand(stages, microbatches)
     assert prediction.step_ms == pytest.approx((microbatches + stages - 1) * one_ms, rel=0.02)
-    assert prediction.traffic[0].exposed_ms == pytest.approx((stages - 1) * one_ms, rel=0.03)
+    assert prediction.traffic[0].exposed_ms == pytest.approx((stages - 1) * one_ms, rel=0.08)  # and the stragglers
     assert any("more microbatches" in line for line in prediction.explanation)
 
 

@@ -55,7 +55,9 @@ def on_a_side_stream(buffer, compute):
 
 
 def test_a_blocking_collective_shows_in_full():
-    expected_ms = alone_ms() * training_runs.fitted()["collective"]
+    constants = training_runs.fitted()
+    computing_ms = kerbitat.predict(recorded(blocking, 1), "H100").gpu_busy_ms
+    expected_ms = alone_ms() * constants["collective"] + computing_ms * training_runs.straggler_share(8, constants)
     assert exposed_ms(recorded(blocking)) == pytest.approx(expected_ms, rel=0.02)
 
 
@@ -76,7 +78,8 @@ def test_a_log_of_nccl_tests_replaces_the_model(tmp_path):
     header = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong"
     log.write_text("\n".join([header, *rows]))
     profile = recorded(blocking)
-    assert exposed_ms(profile, nccl_logs=log) / exposed_ms(profile) == pytest.approx(50 / alone_ms(), rel=0.02)
+    longer_ms = (50 - alone_ms()) * training_runs.fitted()["collective"]
+    assert exposed_ms(profile, nccl_logs=log) - exposed_ms(profile) == pytest.approx(longer_ms, rel=0.02)
     with pytest.raises(InputError, match="only target"):
         kerbitat.predict_all(profile, ["H100", "L40S"], nccl_logs=[log])
 

@@ -36,3 +36,26 @@ def test_softmax_itself_widens_only_float16(dtype, casts):
         assert (out.dtype, x.grad.dtype) == (torch.float32, dtype)
 
     assert len(calls(record(step), "_to_copy")) == casts
+
+
+@pytest.mark.parametrize(("saved", "runs"), [("flash", 1), ("cudnn", 1), (None, 2)])
+def test_a_selective_checkpoint_keeps_attention_under_the_name_of_any_gpus_kernel(saved, runs):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+    kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{saved}_attention").default] if saved else []
+
+    def block(x):
+        return torch.nn.functional.scaled_dot_product_attention(x.sin(), x.cos(), x, is_causal=True).square()
+
+    def step():
+        x = torch.ones(2, 4, 256, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            out = checkpoint(
+                block, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(kept)
+            )
+            out.sum().backward()
+
+    attentions = calls(record(step), "scaled_dot_product_attention")
+    assert len(attentions) == runs
+    assert attentions[0].values[8] == ("flash",)

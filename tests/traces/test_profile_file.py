@@ -16,6 +16,15 @@ V1 = (SAMPLES / "profile_v1.json").read_bytes()
 V2 = (SAMPLES / "profile_v2.json").read_bytes()
 
 
+def test_a_job_of_version_2_keeps_its_meaning(load):
+    profile = load((SAMPLES / "profile_v2_job.json").read_bytes())
+    assert [(op.stream, op.after, op.group) for op in profile.ops] == [(0, (), -1), (2, (0,), 0), (3, (1,), 1)]
+    prediction = kerbitat.predict(profile, "H100")
+    assert (prediction.gpus, prediction.batch) == (8, 16)
+    assert [(group.group, group.is_within_batch) for group in prediction.traffic] == [("pp", False), ("tp", True)]
+    assert prediction.step_ms > kerbitat.predict(profile.peers[0], "H100").step_ms - 0.01  # It waits for its peer.
+
+
 def test_version_1_keeps_its_meaning(load):
     profile = load(V1)
     assert profile.calls[1].tensor(1) == Tensor(shape=(1024, 512), dtype="float32", on_host=True, pinned=True)

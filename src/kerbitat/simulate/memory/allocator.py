@@ -1,10 +1,12 @@
-"""PyTorch's caching allocator, with its default settings and one stream.
+"""PyTorch's caching allocator, with its default settings.
 
 `max_memory_allocated` counts whole blocks, and a block can be up to 1 MiB larger than what was asked for. Blocks are
-cut from segments, and a segment cannot be given back to the driver while any part of it is in use.
+cut from segments, and a segment cannot be given back to the driver while any part of it is in use. A
+segment serves only the stream for which it was made.
 """
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from dataclasses import dataclass
 
 from kerbitat.gpus.memory import MIB
@@ -26,6 +28,7 @@ class Block:
     size: int
     small: bool  # of the pool for small requests
     segment_size: int
+    stream: int = 0
     used: bool = False
     before: "Block | None" = None  # its neighbours in the segment
     after: "Block | None" = None
@@ -57,14 +60,13 @@ class Allocator:
         self.allocated_bytes = 0
         self.pinned_bytes = 0  # in segments that are at least partly in use
         self._next_address = 0
-        self._small_pool = _Pool()
-        self._large_pool = _Pool()
+        self._pools: dict[tuple[int, bool], _Pool] = defaultdict(_Pool)  # by stream, and whether it is the small one
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int, stream: int = 0) -> Block:
         size = _round_up(max(nbytes, 1), _LEAST_BLOCK_BYTES)
         small = size <= _SMALL_REQUEST_BYTES
-        pool = self._small_pool if small else self._large_pool
-        block = pool.take_best_fit(size) or self._new_segment(_segment_size(size), small)
+        pool = self._pools[stream, small]
+        block = pool.take_best_fit(size) or self._new_segment(_segment_size(size), small, stream)
         if block.size == block.segment_size:
             self.pinned_bytes += block.size
 
@@ -80,7 +82,7 @@ class Allocator:
     def free(self, block: Block) -> None:
         self.allocated_bytes -= block.size
         block.used = False
-        pool = self._small_pool if block.small else self._large_pool
+        pool = self._pools[block.stream, block.small]
         if block.before and not block.before.used:
             pool.remove(block.before)
             block = _merge(block.before, block)
@@ -91,8 +93,8 @@ class Allocator:
             self.pinned_bytes -= block.size
         pool.add(block)
 
-    def _new_segment(self, size: int, small: bool) -> Block:
-        segment = Block(self._next_address, size, small, segment_size=size)
+    def _new_segment(self, size: int, small: bool, stream: int) -> Block:
+        segment = Block(self._next_address, size, small, segment_size=size, stream=stream)
         self._next_address += size
         return segment
 
@@ -111,7 +113,7 @@ def _segment_size(request_bytes: int) -> int:
 
 def _split(block: Block, size: int) -> Block:
     """Shrinks the block to that size, and returns the rest."""
-    rest = Block(block.address + size, block.size - size, block.small, block.segment_size)
+    rest = Block(block.address + size, block.size - size, block.small, block.segment_size, block.stream)
     rest.before = block
     rest.after = block.after
     if block.after:

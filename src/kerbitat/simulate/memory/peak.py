@@ -1,7 +1,7 @@
 """A step's peak memory on a GPU, as `torch.cuda.max_memory_allocated()` would report it, and whether it fits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerbitat.gpus import Gpu
@@ -32,6 +32,7 @@ class _Peak(NamedTuple):
 class StepMemory:
     def __init__(self, graph: WorkGraph) -> None:
         self._graph = graph
+        self._groups = len({node.exchange.group for node in graph.nodes if node.exchange})
         self._peaks: dict[tuple[tuple[int, int], int], _Peak] = {}
 
     def on(self, gpu: Gpu) -> MemoryUse | None:
@@ -43,7 +44,7 @@ class StepMemory:
         if kind not in self._peaks:
             self._peaks[kind] = _peak(self._graph, gpu)
         peak = self._peaks[kind]
-        capacity_bytes = usable_bytes(gpu, self._graph.communicates)
+        capacity_bytes = usable_bytes(gpu, self._graph.communicates, self._groups)
         # More than the usual fragmentation hangs on the exact order of allocations, and one setting removes it.
         needed_bytes = min(peak.reserved_bytes, with_fragmentation(peak.allocated_bytes))
         return MemoryUse(
@@ -58,15 +59,27 @@ def _peak(graph: WorkGraph, gpu: Gpu) -> _Peak:
     if graph.is_peak_measured:
         peak_bytes = sum(allocation.nbytes for allocation in graph.allocations)
         return _Peak(peak_bytes, {}, with_fragmentation(peak_bytes))
-    playback = _Playback([*graph.allocations, *workspaces_of(graph, gpu)], graph.position_of)
+    playback = _Playback([*graph.allocations, *workspaces_of(graph, gpu)], graph)
     playback.step()
     return playback.step()  # The second step reuses the blocks of the first, as all later ones do.
+
+
+def _stream_of(allocation: Allocation, graph: WorkGraph) -> int:
+    """A collective's result is allocated on the stream that has started it."""
+    if allocation.first_op == NO_NODE:
+        return 0
+    node = graph.nodes[graph.position_of[allocation.first_op]]
+    if node.exchange:
+        return graph.nodes[graph.position_of[node.after[0]]].stream if node.after else 0
+    return node.stream
 
 
 class _Playback:
     """A step's allocations, made and freed in their order. They go by their index."""
 
-    def __init__(self, allocations: Sequence[Allocation], position_of: Mapping[int, int]) -> None:
+    def __init__(self, allocations: Sequence[Allocation], graph: WorkGraph) -> None:
+        position_of = graph.position_of
+        self._streams = [_stream_of(allocation, graph) for allocation in allocations]
         self._allocations = allocations
         self._made_at: dict[int, list[int]] = defaultdict(list)
         self._freed_at: dict[int, list[int]] = defaultdict(list)
@@ -104,7 +117,7 @@ class _Playback:
 
     def _make(self, index: int) -> None:
         allocation = self._allocations[index]
-        block = self._held[index] = self._allocator.allocate(allocation.nbytes)
+        block = self._held[index] = self._allocator.allocate(allocation.nbytes, self._streams[index])
         self._bytes_by_kind[allocation.category] += block.size
 
     def _free(self, index: int) -> None:
