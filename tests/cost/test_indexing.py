@@ -59,7 +59,7 @@ def test_the_time_is_near_the_measured_one(call, measured_us):
 def test_faster_dram_helps_a_gather_of_long_rows_more_than_atomic_additions():
     on_h100, on_h200 = price_calls([GATHER, SCATTER_ADD, INDEX_ADD], [H100, find("H200")]).time_us
     gather, scatter_add, index_add = on_h200 / on_h100
-    assert gather < min(0.9, scatter_add)
+    assert gather < min(0.85, scatter_add)
     assert index_add > 0.92
 
 

@@ -122,7 +122,7 @@ def test_a_kernel_takes_about_what_it_did_on_an_h100(call, measured_us):
 
 def test_more_bandwidth_helps_only_the_kernels_that_wait_for_it():
     swiglu = make_call("triton::_swiglu_backward_kernel", half(8192, 8192))
-    assert time_us(swiglu, "H200") < 0.88 * time_us(swiglu)
+    assert time_us(swiglu, "H200") < 0.8 * time_us(swiglu)
     assert time_us(adam_8bit(10**7), "H200") > 0.9 * time_us(adam_8bit(10**7))
 
 
