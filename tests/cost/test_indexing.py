@@ -53,14 +53,12 @@ REGIONS = floats(3805, 5), 0.25, 7, 7
 def test_the_time_is_near_the_measured_one(call, measured_us):
     costs = price_calls([call], [H100])
     assert BASES[costs.basis[0]] == "modelled"
-    assert costs.time_us[0, 0] == pytest.approx(measured_us, rel=0.45)
+    assert costs.time_us[0, 0] == pytest.approx(measured_us, rel=0.2)
 
 
-def test_faster_dram_helps_a_gather_of_long_rows_more_than_atomic_additions():
+def test_faster_dram_hardly_helps_index_add():
     on_h100, on_h200 = price_calls([GATHER, SCATTER_ADD, INDEX_ADD], [H100, find("H200")]).time_us
-    gather, scatter_add, index_add = on_h200 / on_h100
-    assert gather < min(0.85, scatter_add)
-    assert index_add > 0.92
+    assert on_h200 / on_h100 == pytest.approx([0.90, 0.76, 0.94], abs=0.07)  # as in `graph_convolution` on both
 
 
 def test_every_way_to_select_rows_is_the_same_kernel():

@@ -18,6 +18,7 @@ NOT_IN_THE_DISPATCHER = {
 }
 ONLY_IN_RECENT_RELEASES = {"aten::_foreach_clone", "aten::_foreach_mm", "aten::_foreach_powsum", "aten::_scaled_mm_v2"}
 ADDED_BY_DRY_RUNS = {"allowed_backends"}
+WITH_THEIR_OUT = ("::chunk_cat", "::_chunk_cat", "::split_with_sizes_copy")  # Its type tells of a cast.
 TENSOR_READERS = {"tensor", "tensors", "optional_tensor", "with_tensor", "repacked", "in_format"}
 READ_AS_TENSORS_IN_LOOPS = {"key", "value", "saved"}
 READ_TO_TELL_THE_OVERLOAD = {"dim"}  # `max` and `min` take a second tensor in its place.
@@ -31,7 +32,8 @@ def signatures():
     for schema in torch._C._jit_get_all_schemas():
         if f"{schema.name}.{schema.overload_name}".rstrip(".") in in_dispatcher:
             name = schema.name[:-1] if is_in_place(schema.name) else schema.name
-            found[name].append([argument for argument in schema.arguments if not argument.is_out])
+            keeps_out = name.endswith(WITH_THEIR_OUT)
+            found[name].append([argument for argument in schema.arguments if keeps_out or not argument.is_out])
     return dict(found)
 
 

@@ -7,6 +7,7 @@ from kerbitat.cost import training_runs
 from kerbitat.cost.collectives import collective_us, fabric_of
 from kerbitat.errors import InputError
 from kerbitat.gpus import find
+from kerbitat.ops import lower
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
@@ -112,3 +113,9 @@ def test_it_is_the_same_after_saving(job, tmp_path):
     for profile in (job("fsdp2", 8), job("pipeline", 2)):
         profile.save(tmp_path / "saved.kerbitat")
         assert kerbitat.predict(kerbitat.load(tmp_path / "saved.kerbitat"), "H100") == kerbitat.predict(profile, "H100")
+
+
+def test_the_copy_before_a_reduce_scatter_writes_the_gradients_in_its_type(job):
+    profile = job("fsdp2", 8, in_bf16=True)
+    copies = [step for call in profile.calls if call.name == "fsdp::chunk_cat" for step in lower(call)]
+    assert {(step.tensor(0).dtype, step.tensor(1).dtype) for step in copies} == {("float32", "bfloat16")}

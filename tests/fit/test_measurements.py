@@ -9,6 +9,7 @@ from fit.families import family_of
 from fit.recordings import condense
 from fit.sources import recorded
 from fit.sources.generated import with_generated_calls
+from kerbitat.capture.live.cuda import usual_launch_us
 from kerbitat.ops.builtin.generated import GENERATED
 from measurements import add, data
 from measurements.packing import read_packed, write_packed
@@ -104,3 +105,15 @@ def test_every_published_step_is_predicted_to_fit_where_it_ran():
     ]
     assert len(published) > 90
     assert too_large == []
+
+
+@pytest.mark.parametrize(("host_return_ms", "expected_ms"), [(20, 100 - 0.25 - 1.6), (95, 90)])
+def test_kernels_take_the_whole_step_only_where_the_host_ran_ahead(host_return_ms, expected_ms):
+    times = {"step_ms": 100, "step_iqr_ms": 0, "host_return_ms": host_return_ms, "kernel_sum_ms": 90}
+    step = data.Step(workload="", gpu="H100", kernels=1000, **times)
+    assert step.sustained_kernel_ms == pytest.approx(expected_ms)
+
+
+def test_a_host_is_as_slow_as_its_shared_moments_but_not_as_one_stall():
+    assert usual_launch_us([8] * 24 + [11] * 15 + [90]) == 11
+    assert usual_launch_us([8] * 39 + [90]) == 8

@@ -1,6 +1,7 @@
 """The fit finds what was planted, in the same physics that predictions use."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -60,3 +61,17 @@ def test_a_subsample_of_ops_keeps_the_total():
     kept = subsample(costs)
     assert len(kept) < 80
     assert sum(costs[i] * scale for i, scale in kept) == pytest.approx(sum(costs))
+
+
+def test_steps_on_old_software_do_not_move_the_networks(monkeypatch):
+    """They see the same pull towards zero as any others, so two opposite slowdowns leave the same weights."""
+    monkeypatch.setattr(training, "_BATCH_COUNT", 1)
+
+    def network_after(dataset, slowness):
+        seen = [replace(one, dataset=dataset) for one in observed(matmuls(10), (slowness,) * 3)]
+        fitted = training.train(seen, starting_point(seen), 5)
+        return np.concatenate([fitted[name].ravel() for name in sorted(fitted) if name.startswith("gemm.w")])
+
+    old = "published on older software"
+    assert network_after(old, 0.3) == pytest.approx(network_after(old, 3))
+    assert network_after("traces", 0.3) != pytest.approx(network_after("traces", 3))

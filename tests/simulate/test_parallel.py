@@ -33,7 +33,7 @@ def test_on_a_slow_network_the_step_waits_for_every_byte():
     sent_ms = 2 * 8 * LAYER_BYTES * (1 / 2) / 1.25e6  # the least that two nodes must exchange
     assert slow.bound == "communication"
     assert sent_ms < slow.step_ms < 3 * sent_ms
-    assert any("wait for one another" in line for line in slow.explanation)
+    assert any("99% of the step" in line for line in slow.explanation)
 
 
 def test_fsdp_gathers_each_block_twice_scatters_it_once_and_shards_the_state():

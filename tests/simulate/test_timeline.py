@@ -135,7 +135,7 @@ def test_a_trace_from_a_slow_host_is_flagged_unless_the_step_was_timed():
 def test_a_dry_run_is_launch_bound_at_a_small_batch_only():
     small, large = (predict(dry(*[mm(rows, 1024, 1024)] * 100), SOURCE) for rows in (8, 65536))
     assert (small.bound, large.bound) == ("host", "compute")
-    assert large.host_ms == pytest.approx(small.host_ms, rel=0.4)  # cuBLAS may launch a memset too.
+    assert small.host_ms <= large.host_ms < 2 * small.host_ms  # cuBLAS may launch a memset too.
 
 
 def test_reading_a_value_in_a_dry_run_waits_for_the_gpu():

@@ -123,6 +123,7 @@ def test_another_kind_of_file_is_refused_for_what_it_is(load, content, said):
 
 def test_a_path_that_is_no_file_is_refused(saved, tmp_path):
     saved(kineto(), "host_1.pt.trace.json")
+    saved(kineto(), "host_2.pt.trace.json")
     for path, said in [(tmp_path, "folder.*host_1.pt.trace.json"), (tmp_path / "none", "Cannot read"), (3, "not int")]:
         with pytest.raises(KerbitatError, match=said):
             kerbitat.load(path)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 import kerbitat
@@ -14,10 +15,11 @@ from tests.traces.made import EXAMPLES, SAMPLES, kineto, ncu
 
 V1 = (SAMPLES / "profile_v1.json").read_bytes()
 V2 = (SAMPLES / "profile_v2.json").read_bytes()
+V2_JOB = (SAMPLES / "profile_v2_job.json").read_bytes()
 
 
 def test_a_job_of_version_2_keeps_its_meaning(load):
-    profile = load((SAMPLES / "profile_v2_job.json").read_bytes())
+    profile = load(V2_JOB)
     assert [(op.stream, op.after, op.group) for op in profile.ops] == [(0, (), -1), (2, (0,), 0), (3, (1,), 1)]
     prediction = kerbitat.predict(profile, "H100")
     assert (prediction.gpus, prediction.batch) == (8, 16)
@@ -57,16 +59,25 @@ def test_version_2_keeps_its_meaning(load):
     assert (prediction.step_ms, prediction.bound, prediction.peak_in) == (pytest.approx(200), "data", "validation")
 
 
+def with_newer_fields(profile):
+    """Rows end in the defaults of the fields that they lack."""
+    for key, kind in (("ops", Op), ("allocations", Allocation)):
+        defaults = [field.default for field in msgspec.structs.fields(kind)]
+        for row in profile.get(key, ()):
+            row += json.loads(json.dumps(defaults[len(row) :]))
+    for inner in (*profile.get("peers", ()), *(stretch["profile"] for stretch in profile.get("stretches", ()))):
+        with_newer_fields(inner)
+    return profile
+
+
 def test_the_samples_hold_every_field_and_are_written_back_as_they_are(load, tmp_path):
-    upgraded = json.loads(V1) | {"version": 2}
-    for op in upgraded["profile"]["ops"]:
-        op += [-1, False, -1]  # no forward_op, not generated, no python_calls
-    for allocation in upgraded["profile"]["allocations"]:
-        allocation.append(-1)  # no storage
-    for sample, written in ((V1, upgraded), (V2, json.loads(V2))):
+    fields = set()
+    for sample in (V1, V2, V2_JOB):
+        expected = json.loads(sample) | {"version": 2}
+        fields |= with_newer_fields(expected["profile"]).keys()
         load(sample).save(tmp_path / "again")
-        assert json.loads(gzip.decompress((tmp_path / "again").read_bytes())) == written
-    assert {*json.loads(V1)["profile"], *json.loads(V2)["profile"]} == set(Profile.__struct_fields__)
+        assert json.loads(gzip.decompress((tmp_path / "again").read_bytes())) == expected
+    assert fields == set(Profile.__struct_fields__)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,7 @@ def command(
     job: JobFile,
     top: Annotated[int, flag("Output", "--top", "N", "How many layouts to list.", min=1)] = 10,
     to: Annotated[list[str] | None, flag("A sweep", "--to", "GPU", "A GPU to try instead; repeat for more.")] = None,
-    gpus: Annotated[
-        list[str] | None, flag("A sweep", "--gpus", "N", "A number of GPUs to try instead; repeat for more.")
-    ] = None,
+    gpus: Annotated[list[str] | None, flag("A sweep", "--gpus", "N,...", "Numbers of GPUs to try instead.")] = None,
     prices: Prices = None,
     as_json: Json = False,
     csv: Csv = None,

@@ -45,8 +45,10 @@ class Schema:
         return [*args, *(kwargs.get(name, default) for name, default in self.arguments[len(args) :])]
 
     def without_outs(self, bound: list[Any]) -> list[Any]:
-        """What is given as `out=` is a result, and no input."""
-        return [None if i in self._outs else one for i, one in enumerate(bound)] if self._outs else bound
+        """What is given as `out=` is a result, and no input. If the op does not return it, it stays, as in a trace."""
+        if not self._outs or not self.returns:
+            return bound
+        return [None if i in self._outs else one for i, one in enumerate(bound)]
 
     def run_on_cpu(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """With real tensors, in place of those that it was given."""
