@@ -35,6 +35,8 @@ class Build(Struct):
     workload: str
     build: str  # MODULE:FUNCTION, in `workloads/`
     arguments: dict[str, Any] = {}
+    gpus: int = 0  # of a distributed job
+    rank: int = 0  # the one of them that is measured
 
     @property
     def module(self) -> str:

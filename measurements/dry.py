@@ -18,11 +18,13 @@ _PRELOADED = ["torch", "torch._dynamo", "torchvision", "timm", "transformers"]
 
 def _save(workload: str) -> str:
     """Returns a line on how it went."""
+    build = data.builds()[workload]
     try:
-        profile = kerbitat.dry_run(data.builds()[workload].builder())
+        job = kerbitat.dry_run(build.builder(), gpus=build.gpus or None)
     except kerbitat.KerbitatError as error:
         return f"{workload} FAILED: {error}"
-    write_packed(data.dry_path(workload), structs.replace(profile, name=workload, host=None))
+    profile = next((peer for peer in job.peers if peer.rank == build.rank), job)
+    write_packed(data.dry_path(workload), structs.replace(profile, name=workload, host=None, peers=[]))
     return f"{workload}: {len(profile.ops):,} ops"
 
 

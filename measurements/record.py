@@ -69,9 +69,20 @@ def _alone(parent: Connection) -> Iterator[None]:
     parent.send(None)
 
 
+def _join_fake_group(build: Build) -> None:
+    """Its collectives return at once, so that one GPU shows a rank's true memory and compute."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    os.environ.update(RANK=str(build.rank), LOCAL_RANK="0", WORLD_SIZE=str(build.gpus))
+    torch.cuda.set_device(0)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=build.rank, world_size=build.gpus)
+
+
 def _measure(build: Build, folder: Path, parent: Connection) -> None:
     os.setpgid(0, 0)  # so that the compiler's processes stop with this one
     torch.manual_seed(0)
+    if build.gpus:
+        _join_fake_group(build)
     step = build.builder()()
     for _ in range(_WARM_UP_STEPS):
         step()
