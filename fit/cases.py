@@ -55,6 +55,7 @@ class Answer(NamedTuple):
     low_ms: float
     high_ms: float
     host_bound: bool
+    communication_ms: float
     causes: Floats
 
 
@@ -101,11 +102,11 @@ def read(steps: list[data.Step]) -> list[Case]:
     for module, step in _steps_of_whole_sets(steps):
         name = step.workload
         suite = module + HOST_BOUND * step.is_host_bound
-        found.append(Case(suite, DRY_RUN, name, family_of(name), _on_its_host(step), find(step.gpu), step.step_ms, {}))
+        found.append(Case(suite, DRY_RUN, name, family_of(name), on_its_host(step), find(step.gpu), step.step_ms, {}))
     return found
 
 
-def _on_its_host(step: data.Step) -> Profile:
+def on_its_host(step: data.Step) -> Profile:
     """Its dry run, as it would be on its machine after `kerbitat calibrate`, if that machine's speed was measured."""
     launch_us = data.launch_us_of(step.campaign)
     host = Host(launch_us, find(step.gpu).name) if launch_us else None
@@ -155,7 +156,7 @@ def _answers(cases: list[Case], chosen: Callable[[Case], bool], model: Path) -> 
         predictions = {p.gpu: p for p in kerbitat.predict_all(profile, [gpu.name for gpu in gpus])}
         for row, (index, gpu) in enumerate(zip(indices, gpus, strict=True)):
             p = predictions[gpu.name]
-            yield Answer(
-                index, p.step_ms, p.low_ms, p.high_ms, p.bound == "host", np.array(causes(source, gpu, costs, row))
-            )
+            its_causes = np.array(causes(source, gpu, costs, row))
+            communication_ms = p.ms_by_bound["communication"]
+            yield Answer(index, p.step_ms, p.low_ms, p.high_ms, p.bound == "host", communication_ms, its_causes)
     del os.environ["KERBITAT_MODEL"]

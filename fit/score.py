@@ -5,7 +5,7 @@ It needs no file from outside the repository.
 
 import argparse
 
-from fit import cases, folds, pages, tables
+from fit import cases, folds, pages, ranks, tables
 from fit.cases import BARE_TRACE, DRY_RUN, TRACE, Result
 from fit.plot import plot
 from kerbitat.files import write_atomically
@@ -40,6 +40,7 @@ def publish() -> list[Result]:
     pages.write_table("dry runs on unseen GPUs", tables.errors_table(_from(DRY_RUN, by_gpu), []))
     pages.write_table("layers", tables.ablations_table(ablations))
     pages.write_table("memory", tables.memory_table(cases.read_memory(data.every_step())))
+    pages.write_table("ranks", ranks.table())
     pages.write_table("headline", tables.headline_table(traces, dry_runs, _from(DRY_RUN, by_gpu)))
 
     panels = {

@@ -17,7 +17,8 @@ from measurements.packing import write_packed
 
 def _kept(step: data.Step, folder: Path) -> data.Step:
     trace = kerbitat.load(folder / f"{step.workload}.json")
-    if not data.is_held_out(step.workload):
+    has_fake_collectives = data.builds()[step.workload].gpus > 0  # which copy on the GPU, and launch for that
+    if not data.is_held_out(step.workload) and not has_fake_collectives:
         step.trace_path.parent.mkdir(exist_ok=True)
         write_packed(step.trace_path, trace)
     return structs.replace(step, kernels=trace.kernel_count, kernel_sum_ms=round(trace.kernel_sum_ms, 4))

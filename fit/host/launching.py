@@ -12,7 +12,8 @@ from fit.folds import BY_FAMILY
 from fit.host.runs import Run
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import find
-from kerbitat.simulate.host import LAUNCH_REFERENCE, PYTHON_CALL, python_calls, units_by_node
+from kerbitat.record.events import AUTOGRAD_FUNCTION, CPU_OP, PYTHON_CALL, STREAM_CALL, SUBCLASS_OP
+from kerbitat.simulate.host import LAUNCH_REFERENCE, units_between_ops, units_by_node
 from kerbitat.simulate.pricing.calls import cost_of_calls
 from kerbitat.simulate.what_if.passes import graph_as_run
 from measurements import data
@@ -26,6 +27,7 @@ _START = {
     **_LAUNCHING, **{f"{kind}_backward": us for kind, us in _LAUNCHING.items()},
     "tracked": 2.0, "list": 20.0, "listed_tensor": 0.5, "further_launch": 5.0, "compiled_launch": 15.0,
     "compiled_backward": 15.0, "rnn_launch": 5.0, PYTHON_CALL: 0.4,
+    AUTOGRAD_FUNCTION: 20.0, STREAM_CALL: 5.0, SUBCLASS_OP: 25.0, CPU_OP: 3.0, "collective": 80.0,
 }  # fmt: skip
 
 # These are chosen.
@@ -71,7 +73,9 @@ def _example(step: data.Step, slowness: float) -> Example | None:
         return None
 
     units, number_of_node = units_by_node(nodes, costs.launches[0])
-    total: Counter[str] = Counter({PYTHON_CALL: python_calls(nodes, usual_calls=0).sum()})
+    total: Counter[str] = Counter()
+    for unit, amounts in units_between_ops(nodes, usual_calls=0).items():
+        total[unit] = amounts.sum()
     for number in number_of_node:
         total.update(units[number])
     return Example(step, total, sum(node.phase == "forward" for node in nodes), slowness)

@@ -8,6 +8,7 @@ from kerbitat.cost.collectives import collective_us, fabric_of
 from kerbitat.errors import InputError
 from kerbitat.gpus import find
 from kerbitat.ops import lower
+from kerbitat.simulate.constants import fitted
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
@@ -119,3 +120,26 @@ def test_the_copy_before_a_reduce_scatter_writes_the_gradients_in_its_type(job):
     profile = job("fsdp2", 8, in_bf16=True)
     copies = [step for call in profile.calls if call.name == "fsdp::chunk_cat" for step in lower(call)]
     assert {(step.tensor(0).dtype, step.tensor(1).dtype) for step in copies} == {("float32", "bfloat16")}
+
+
+def test_each_collective_takes_time_on_the_host():
+    def step_ms(collectives):
+        def build():
+            dist.init_process_group("nccl")
+            x = torch.ones(1, device="cuda")
+            return lambda: [x + 1, *(dist.all_reduce(x) for _ in range(collectives))]
+
+        return kerbitat.predict(kerbitat.dry_run(build, gpus=1), "H100").step_ms
+
+    assert step_ms(200) - step_ms(100) > 100 * fitted().op_host_us["collective"] / 1e3
+
+
+def test_each_op_on_a_dtensor_is_counted_once():
+    def build():
+        from torch.distributed.tensor import DTensor, Shard
+
+        mesh = dist.init_device_mesh("cuda", (8,))
+        x = DTensor.from_local(torch.ones(4, device="cuda"), mesh, [Shard(0)])
+        return lambda: (x + x) * x
+
+    assert [dict(op.host_work)["subclass_op"] for op in kerbitat.dry_run(build, gpus=8).ops] == [1, 1]

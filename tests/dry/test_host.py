@@ -38,6 +38,53 @@ def test_python_between_ops_takes_its_time():
     assert step_ms(50) - step_ms(0) == pytest.approx(100 * 50 * fitted().op_host_us["python_call"] / 1e3, rel=0.05)
 
 
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+
+def in_a_function(x):
+    return Twice.apply(x)
+
+
+def after_an_event(x):
+    torch.cuda.Event().record()
+    return 2 * x
+
+
+def after_a_count(x, steps=torch.zeros(())):  # noqa: B008
+    steps.add_(1)
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("double", "kind"),
+    [(in_a_function, "autograd_function"), (after_an_event, "stream_call"), (after_a_count, "cpu_op")],
+)
+def test_slow_ways_into_pytorch_are_counted_and_take_their_time(double, kind):
+    def step():
+        x = torch.ones(1, device="cuda")
+        for _ in range(100):
+            x = double(x)
+
+    counted = record(step)
+    assert {dict(op.host_work).get(kind) for op in counted.ops[1:]} == {2 if kind == "stream_call" else 1}
+    uncounted = structs.replace(counted, ops=[structs.replace(op, host_work=()) for op in counted.ops])
+    added_ms = kerbitat.predict(counted, "H100").step_ms - kerbitat.predict(uncounted, "H100").step_ms
+    count = sum(dict(op.host_work).get(kind, 0) for op in counted.ops)
+    assert added_ms == pytest.approx(count * fitted().op_host_us[kind] / 1e3, rel=0.02)
+
+
+@pytest.mark.parametrize("work", [("unknown", 1), ("cpu_op", -1)])
+def test_a_file_with_impossible_work_is_refused(work, tmp_path):
+    profile = launch_bound()
+    profile.ops[0].host_work = (work,)
+    profile.save(tmp_path / "damaged.kerbitat")
+    with pytest.raises(kerbitat.KerbitatError, match="impossible work"):
+        kerbitat.load(tmp_path / "damaged.kerbitat")
+
+
 def test_the_casts_of_a_what_if_run_no_python_of_their_own():
     mixed = training(lambda: mlp(8, 30), 2, 8, amp=torch.bfloat16)
     asked = kerbitat.predict(launch_bound(), "H100", precision="bf16")

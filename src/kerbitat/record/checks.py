@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from kerbitat.record.calls import DTYPE_BYTES, Tensor
+from kerbitat.record.events import HOST_WORK_KINDS
 from kerbitat.record.profile import Profile
 
 MAX_COUNT = 2**53  # elements, bytes
@@ -51,6 +52,9 @@ def _value_faults(profile: Profile) -> Iterator[str]:
         yield "a kernel has an impossible grid or block"
     if not all(0 <= value <= 1e30 for k in kernels if k.counters for value in k.counters.values()):
         yield "a kernel has an impossible counter"
+    host_work = chain(*{op.host_work for op in profile.ops})
+    if not all(kind in HOST_WORK_KINDS and 0 <= count <= MAX_COUNT for kind, count in host_work):
+        yield "an op has impossible work of the host"
     if profile.device:
         facts = ("sms", "memory_bytes", "l2_bytes", "clock_mhz", "bandwidth_gb_s", "power_limit_w")
         yield from _out_of_bounds("the GPU", [profile.device], dict.fromkeys(facts, _COUNT))

@@ -18,6 +18,14 @@ MODULE_LOADS = ("Runtime Triggered Module Loading", "Lazy Function Loading")
 STALLS = (FULL_QUEUE, *MODULE_LOADS)
 SHORTEST_KERNEL_US = 0.01  # Old traces round short kernels to nothing.
 
+PYTHON_CALL = "python_call"
+AUTOGRAD_FUNCTION = "autograd_function"  # one written in Python, with its backward
+STREAM_CALL = "stream_call"  # on a CUDA stream or event
+SUBCLASS_OP = "subclass_op"  # on a tensor subclass such as DTensor, which turns it into plain ops
+CPU_OP = "cpu_op"  # on real tensors, such as an optimizer's step counts, or a profiler's marker
+HOST_WORK_KINDS = (AUTOGRAD_FUNCTION, STREAM_CALL, SUBCLASS_OP, CPU_OP)
+HostWork = tuple[tuple[str, int], ...]  # how many there were of each kind
+
 
 class Op(Struct, array_like=True, gc=False):
     """One run of an operator on the host. A dry run has no times, and no ops inside ops."""
@@ -40,6 +48,7 @@ class Op(Struct, array_like=True, gc=False):
     stream: int = 0  # dry run
     after: tuple[int, ...] = ()  # dry run: the ops on other streams that it waits for
     group: int = -1  # of a dry run's collective: an index into Profile.groups
+    host_work: HostWork = ()  # dry run: what else the host has done since the op before
 
 
 class Group(Struct, array_like=True, frozen=True, cache_hash=True):

@@ -37,6 +37,7 @@ def graph_of_dry_run(profile: Profile) -> WorkGraph:
             in_cuda_graph=op.replayed,
             compiled=op.compiled,
             python_calls=op.python_calls,
+            host_work=op.host_work,
             is_fused=op.generated,
             reads=op.reads,
             writes=op.writes,

@@ -24,7 +24,7 @@ from msgspec import Struct, structs
 
 from kerbitat.notices import Notice
 from kerbitat.record import Allocation, Call, Group, Kernel, Settings
-from kerbitat.record.events import Phase
+from kerbitat.record.events import HostWork, Phase
 from kerbitat.simulate.engine import COMPUTE
 from kerbitat.simulate.from_trace.baseline import Baseline
 
@@ -75,6 +75,7 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     in_cuda_graph: bool = False
     compiled: bool = False
     python_calls: int = -1  # before it, where a dry run has counted them
+    host_work: HostWork = ()  # likewise
     is_fused: bool = False  # The compiler has made it, so that nothing is left for the fusion pass.
 
     # Its data, if a dry run has followed it: as in `Op`

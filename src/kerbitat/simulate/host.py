@@ -1,5 +1,6 @@
 """The host's time for ops that were not timed. It follows from their kinds, and from the Python between them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
@@ -9,17 +10,14 @@ from kerbitat.cost.costs import Floats
 from kerbitat.ops import arguments_of, spec_of
 from kerbitat.ops.builtin.lists import CPU_OPTIMIZER
 from kerbitat.record import Call
+from kerbitat.record.events import PYTHON_CALL
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.graph import NO_NODE, Node
 
 LAUNCH_REFERENCE = "H100 SXM"  # the GPU with which the host's costs were measured
 GRAPH_LAUNCH_US = 8.0  # chosen: the host's time to launch a CUDA graph
 GRAPH_GAP_US = 0.3  # chosen: between two of its kernels
-_UNFITTED_US = {
-    **dict.fromkeys(("collective", "collective_backward"), 40.0),  # chosen: c10d's and NCCL's own work for one
-    "weight_on_cpu": 0.22e-3,  # chosen: Adam moves 28 bytes for each, at about 130 GB/s
-}
-PYTHON_CALL = "python_call"
+_UNFITTED_US = {"weight_on_cpu": 0.22e-3}  # chosen: Adam moves 28 bytes for each, at about 130 GB/s
 
 _LIBRARY_KINDS = ("gemm", "convolution", "attention")
 
@@ -34,6 +32,8 @@ def host_units(call: Call, mode: Mode, launches: float) -> Units:
         return {"weight_on_cpu": float(arguments_of(call).integer("weights"))}
     spec = spec_of(call.name)
     kind = "from_python" if call.name.startswith("triton::") else spec.host
+    if kind == "collective":
+        return {kind: 1.0}
     further = {"rnn_launch" if spec.family == "rnn" else "further_launch": max(0.0, launches - 1)}
     if mode in ("compiled", "compiled_backward"):  # It calls libraries as eager code does, with no autograd around.
         library_call = {kind: 1.0} | further if kind in _LIBRARY_KINDS else {"compiled_launch": launches}
@@ -72,9 +72,9 @@ def units_by_node(nodes: Sequence[Node], launches: Floats) -> tuple[list[Units],
     return units, number_of_node
 
 
-def python_calls(nodes: Sequence[Node], usual_calls: float) -> Floats:
-    """For each node. Those that a pass has made from one op share its calls, and compiled code makes none."""
-    calls = np.zeros(len(nodes))
+def units_between_ops(nodes: Sequence[Node], usual_calls: float) -> dict[str, Floats]:
+    """The amount of each before each node. Those made from one op share its own, and compiled code has none."""
+    amounts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(nodes)))
     ops_seen = set()
     for position, node in enumerate(nodes):
         is_estimated = node.compiled and not node.is_fused
@@ -82,8 +82,10 @@ def python_calls(nodes: Sequence[Node], usual_calls: float) -> Floats:
             continue
         ops_seen.add(node.recorded_op)
         is_in_python = node.phase == "forward" and not node.compiled
-        calls[position] = node.python_calls if node.python_calls >= 0 else usual_calls * is_in_python
-    return calls
+        amounts[PYTHON_CALL][position] = node.python_calls if node.python_calls >= 0 else usual_calls * is_in_python
+        for unit, count in node.host_work:
+            amounts[unit][position] = count
+    return amounts
 
 
 def modelled_host_us(nodes: Sequence[Node], launches: Floats) -> Floats:
@@ -92,7 +94,8 @@ def modelled_host_us(nodes: Sequence[Node], launches: Floats) -> Floats:
     distinct_units, number_of_node = units_by_node(nodes, launches)
     distinct_us = [sum(us_of_unit[unit] * amount for unit, amount in units.items()) for units in distinct_units]
     host_us = np.array(distinct_us, float)[number_of_node]
-    host_us += us_of_unit[PYTHON_CALL] * python_calls(nodes, fitted().usual_python_calls)
+    for unit, amounts in units_between_ops(nodes, fitted().usual_python_calls).items():
+        host_us += us_of_unit[unit] * amounts
 
     in_graph = np.array([node.in_cuda_graph for node in nodes])
     follows_graph_node = np.append(False, in_graph[:-1])

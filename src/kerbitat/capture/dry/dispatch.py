@@ -18,6 +18,7 @@ from kerbitat.capture.dry.tape import Tape
 from kerbitat.capture.dry.values import Values
 from kerbitat.errors import CaptureError
 from kerbitat.record import Call, Tensor
+from kerbitat.record.events import CPU_OP, SUBCLASS_OP
 
 # A dispatch mode makes autograd emit these, which it otherwise does not.
 _UNRECORDED = {"aten::detach", "aten::alias", "aten::lift_fresh"}
@@ -151,6 +152,13 @@ class Dispatcher:
             self.values.forget([tensor for tensor in tensors_in(arguments) if tensor.is_floating_point()])
             self.record(f"triton::{name}", arguments, None)
 
+    def run_op(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+        gpu_ops = self.gpu_ops
+        out = self.tape.python.uncounted(self.dispatch, schema, args, kwargs)
+        if self.gpu_ops == gpu_ops and schema.name not in self.exchanges:
+            self.tape.python.add(CPU_OP)
+        return out
+
     def dispatch(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = tensors_in((*args, *kwargs.values()))
         device = kwargs.get("device")
@@ -256,6 +264,7 @@ class RecordingMode(private.DispatchMode):
         if private.is_faking():  # DTensor works out its results' shapes like that.
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not _PLAIN for kind in types):
+            self._dispatcher.tape.python.add(SUBCLASS_OP)
             return NotImplemented  # A tensor subclass first turns the op into ops on plain tensors.
         if not self._dispatcher.active:
             return func(*args, **kwargs)
@@ -269,7 +278,7 @@ class RecordingMode(private.DispatchMode):
                 with self:
                     return choice(*args, **kwargs)
             if not schema.is_composite:
-                return self._dispatcher.tape.python.uncounted(self._dispatcher.dispatch, schema, args, kwargs)
+                return self._dispatcher.run_op(schema, args, kwargs)
             # These arrive whole under inference_mode, which skips the autograd kernels that take them apart.
             with self:
                 return private.decompose(func, *args, **kwargs)

@@ -1,38 +1,53 @@
-"""Counts the Python functions that the code calls between its ops, which is most of what sets two hosts' work apart."""
+"""Counts what the host does between its ops: Python's calls, and the slow ways from Python into PyTorch's C++."""
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from kerbitat.capture.failures import Author, author_of
 from kerbitat.capture.patches import Patches
+from kerbitat.record.events import AUTOGRAD_FUNCTION, PYTHON_CALL, STREAM_CALL, HostWork
 
 Result = TypeVar("Result")
 
 _INLINED = ("<listcomp>", "<setcomp>", "<dictcomp>")  # no calls since Python 3.12
 _ONLY_FOR_MODES = ("overrides.py", "_python_dispatch.py", "_device.py")  # PyTorch runs these for the dry run's sake.
+_STREAM_STAND_INS = "streams.py"  # the only functions of the dry run that stand for slow ones
 _MONITORING_TOOL = 4  # one of the two numbers that Python has not given to a kind of tool
 
 
-def _is_counted(code: CodeType) -> bool:
+def _is_static_forward(code: CodeType) -> bool:
+    """That marks an autograd function, whose `apply` is not in Python in every release."""
+    owner, _, name = code.co_qualname.rpartition(".")
+    is_method = bool(owner) and not owner.endswith("<locals>")
+    return name == "forward" and is_method and code.co_argcount > 0 and code.co_varnames[0] != "self"
+
+
+def _kind_of(code: CodeType) -> str:
+    """What a call of it counts as, if anything."""
     author = author_of(code.co_filename)
+    if author is Author.KERBITAT:
+        return STREAM_CALL if code.co_filename.endswith(_STREAM_STAND_INS) else ""
+    if _is_static_forward(code):
+        return AUTOGRAD_FUNCTION
     is_for_modes = author is Author.PYTORCH and code.co_filename.endswith(_ONLY_FOR_MODES)
-    return author is not Author.KERBITAT and not is_for_modes and code.co_name not in _INLINED
+    return "" if is_for_modes or code.co_name in _INLINED else PYTHON_CALL
 
 
 class PythonCalls:
     """Only the thread that started it is counted, and only while no debugger has Python's hook."""
 
     def __init__(self) -> None:
-        self.count = 0  # since the last op
+        self.counts: Counter[str] = Counter()  # by kind, since the last op
         self.is_paused = False
         self._is_on = False
         self._is_traced = False
         self._has_started = False
         self._thread = 0
-        self._counted: dict[tuple[str, str], bool] = {}  # not by the code itself: Dynamo's may not be hashable
+        self._kinds: dict[tuple[str, str], str] = {}  # not by the code itself: Dynamo's may not be hashable
 
     def start(self, patches: Patches) -> None:
         """It slows Python down, so it starts only once the model has been built."""
@@ -51,10 +66,10 @@ class PythonCalls:
 
     def _monitor(self, monitoring: Any, patches: Patches) -> None:
         def entered(code: CodeType, _: int) -> object:
-            if not self._counts(code):
+            if not (kind := self._kind(code)):
                 return monitoring.DISABLE
             if not self.is_paused and threading.get_ident() == self._thread:
-                self._add(sys._getframe(1))
+                self._add_call(kind, sys._getframe(1))
             return None
 
         monitoring.use_tool_id(_MONITORING_TOOL, "kerbitat")
@@ -65,24 +80,30 @@ class PythonCalls:
         patches.callback(monitoring.set_events, _MONITORING_TOOL, 0)
 
     def _traced(self, frame: FrameType, *_: object) -> None:
-        if not self.is_paused and self._counts(frame.f_code):
-            self._add(frame)
+        if not self.is_paused and (kind := self._kind(frame.f_code)):
+            self._add_call(kind, frame)
 
-    def _counts(self, code: CodeType) -> bool:
-        function = code.co_filename, code.co_name
-        if function not in self._counted:
-            self._counted[function] = _is_counted(code)
-        return self._counted[function]
+    def _kind(self, code: CodeType) -> str:
+        function = code.co_filename, code.co_qualname
+        if function not in self._kinds:
+            self._kinds[function] = _kind_of(code)
+        return self._kinds[function]
 
-    def _add(self, frame: FrameType) -> None:
+    def _add_call(self, kind: str, frame: FrameType) -> None:
         """What the dry run calls is mostly its own bookkeeping."""
-        if frame.f_back is not None and self._counts(frame.f_back.f_code):
-            self.count += 1
+        if frame.f_back is not None and self._kind(frame.f_back.f_code) in (PYTHON_CALL, AUTOGRAD_FUNCTION):
+            self.counts[kind] += 1
 
-    def take(self) -> int:
-        """The calls since this was last asked, or -1 if they are not counted."""
-        count, self.count = self.count, 0
-        return count if self._is_on else -1
+    def add(self, kind: str) -> None:
+        if self._is_on and not self.is_paused and threading.get_ident() == self._thread:
+            self.counts[kind] += 1
+
+    def take(self) -> tuple[int, HostWork]:
+        """Since this was last asked: Python's calls, or -1 if they are not counted, and the other kinds."""
+        calls = self.counts.pop(PYTHON_CALL, 0)
+        others = tuple(self.counts.items())
+        self.counts.clear()
+        return calls if self._is_on else -1, others
 
     def uncounted(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls it. A context manager would take as long as a small op."""

@@ -156,7 +156,8 @@ class Tape:
         return "optimizer" if self.optimizing and not self.modules else "forward"
 
     def add(self, call: Call) -> Op:
-        op = Op(self.calls.setdefault(call, len(self.calls)), phase=self.phase(), python_calls=self.python.take())
+        op = Op(self.calls.setdefault(call, len(self.calls)), phase=self.phase())
+        op.python_calls, op.host_work = self.python.take()
         op.stream = self.thread.stream
         op.module = self.modules[-1] if self.modules else ""
         op.compiled, op.replayed = self.compiled_state()

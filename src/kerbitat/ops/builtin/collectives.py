@@ -61,7 +61,7 @@ def _as_one_copy(op: Arguments) -> list[Call]:
     return [copy(source, Tensor(source.shape, destination.dtype))]
 
 
-_OF_WEIGHTS: dict[str, Any] = {"lowering": _as_one_copy, "batch_axis": BatchAxis.NONE, "family": "copy"}
+_OF_WEIGHTS: dict[str, Any] = {"lowering": _as_one_copy, "batch_axis": BatchAxis.NONE, "family": "copy", "host": "list"}
 define("fsdp::all_gather_copy_in", arguments="input destination", **_OF_WEIGHTS)
 define("fsdp::chunk_cat _chunk_cat", arguments="input _ _ destination", **_OF_WEIGHTS)
 define("fsdp::split_with_sizes_copy split_with_sizes_copy", arguments="input _ _ destination", **_OF_WEIGHTS)

@@ -1,5 +1,6 @@
 """Data loaders in a dry run: timed as they would run without it, and cut short once the loop has been seen."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,18 +18,17 @@ class DryLoaders(LoaderWatch):
     def __init__(self, run: Dispatcher) -> None:
         super().__init__()
         self._run = run
-        self._python_calls_before = 0
+        self._counts_before: Counter[str] = Counter()
         self.ends_epoch: Callable[[Loader, int], bool] = lambda loader, drawn_in_epoch: False
 
     def before_draw(self, loader: Loader, drawn_in_epoch: int) -> None:
         if self.ends_epoch(loader, drawn_in_epoch):
             raise StopIteration
-        self._python_calls_before = self._run.tape.python.count
+        self._counts_before = self._run.tape.python.counts.copy()
 
     def after_draw(self, loader: Loader) -> None:
         self._run.history.draws.append(Draw(loader, len(self._run.tape.ops)))
-        python = self._run.tape.python
-        python.count = min(python.count, self._python_calls_before)  # A loader's Python is timed.
+        self._run.tape.python.counts &= self._counts_before  # A loader's Python is timed.
 
     @contextmanager
     def around_fetch(self, loader: Loader) -> Iterator[None]:
