@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from kerbitat import KerbitatError, estimate
-from kerbitat.cluster.common.keys import HOMES
+from kerbitat.common.keys import HOMES
 
 JOB = """
 [model]

@@ -7,7 +7,7 @@ import pytest
 import kerbitat
 from kerbitat import KerbitatError, dry_run_model
 from kerbitat.capture.models import is_model
-from kerbitat.capture.models.configs import read_config
+from kerbitat.configs import read_config
 from tests.dry.helpers import MIB, calls, memory
 
 LLAMA = {

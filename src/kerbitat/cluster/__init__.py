@@ -13,9 +13,9 @@ No folder imports from one that comes after it in this list.
 """
 
 from kerbitat.cluster.estimating import estimate
+from kerbitat.cluster.layers.layer import Exchange, Layer, Shard
 from kerbitat.cluster.results import Estimate, Point, Ranking
 from kerbitat.cluster.searching.ranking import search
 from kerbitat.cluster.sweeps import scaling, sweep
-from kerbitat.cluster.transformer.layer import Exchange, Layer, Shard
 
 __all__ = ["Estimate", "Exchange", "Layer", "Point", "Ranking", "Shard", "estimate", "scaling", "search", "sweep"]

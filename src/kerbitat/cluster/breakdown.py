@@ -1,11 +1,14 @@
 """The details of an estimate, by cause, group, layer and stage, read from the arrays of a single layout."""
 
+from collections import Counter
+
 from kerbitat.cluster.job.layout import Layout
-from kerbitat.cluster.job.stages import blocks_by_stage
 from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.layers.kernels import HALF_BYTES
+from kerbitat.cluster.layers.whole_model import BLOCKS, section_counts_of
 from kerbitat.cluster.results import LayerCost, PassCost, Stage
-from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates
-from kerbitat.cluster.step.memory import GRADIENT_BYTES, MEMORY_KINDS, memory_of
+from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates, section_counts_by_stage
+from kerbitat.cluster.step.memory import MEMORY_KINDS, gradient_bytes, memory_of
 from kerbitat.cluster.step.passes import (
     ARITHMETIC_US,
     BACKWARD,
@@ -18,11 +21,8 @@ from kerbitat.cluster.step.passes import (
 )
 from kerbitat.cluster.step.timing import CAUSES, Timing, busy_of
 from kerbitat.cluster.step.workload import Workload, long_run_traits
-from kerbitat.cluster.transformer.kernels import HALF_BYTES
-from kerbitat.cluster.transformer.whole_model import BLOCK, SECTIONS, section_count
 from kerbitat.cost.costs import Floats
 from kerbitat.cost.training_runs import fitted
-from kerbitat.gpus import Gpu
 from kerbitat.precision import FP16
 
 _ONLY = 0  # the row of the one layout, and of its shard
@@ -56,32 +56,41 @@ def sent_bytes_by_group(layout: Layout, workload: Workload, timing: Timing) -> d
 
 
 def layer_costs(candidate: Candidates) -> list[LayerCost]:
+    """A layer that several kinds of block have is listed once."""
     table = candidate.table
-    gpu = candidate.job.cluster.gpu
     way = candidate.layouts.recompute.item()
-    costs = []
+    counts = section_counts_of(candidate.job.model)
+    section_names = ["embedding", *["block"] * len(counts[BLOCKS]), "head"]
+    costs: dict[tuple[str, int, int], LayerCost] = {}
+    seen_in_section: Counter[tuple[int, int]] = Counter()
     for slot, passes in enumerate(passes_of(candidate)[_ONLY]):
-        layer = table.layers[table.layer_index[_ONLY, slot]]
+        index = table.layer_index[_ONLY, slot]
+        layer = table.layers[index]
         section = table.section[_ONLY, slot]
+        seen_in_section[section, index] += 1
+        key = section_names[section], index, seen_in_section[section, index]
+        if key in costs:
+            costs[key].count += counts[section]
+            continue
         recomputed = bool(table.recomputed[_ONLY, slot, way])
-        cost = LayerCost(
+        costs[key] = LayerCost(
             name=layer.name,
-            section=SECTIONS[section],
-            count=section_count(candidate.job.model, section),
+            section=section_names[section],
+            count=counts[section],
             parameters=layer.parameters,
             weight_bytes=layer.parameters * HALF_BYTES,
-            gradient_bytes=layer.parameters * GRADIENT_BYTES,
+            gradient_bytes=layer.parameters * gradient_bytes(candidate).item(),
             stored_bytes=round(layer.stored_bytes) if layer.stores and not recomputed else 0,
             recomputed=recomputed,
-            forward=_pass_cost(passes[FORWARD], gpu),
-            backward=_pass_cost(passes[BACKWARD], gpu),
+            forward=_pass_cost(passes[FORWARD], candidate),
+            backward=_pass_cost(passes[BACKWARD], candidate),
         )
-        costs.append(cost)
-    return costs
+    return list(costs.values())
 
 
-def _pass_cost(quantities: Floats, gpu: Gpu) -> PassCost:
-    busy = busy_of(quantities, long_run_traits(gpu), fitted())
+def _pass_cost(quantities: Floats, candidate: Candidates) -> PassCost:
+    gpu = candidate.job.cluster.gpu
+    busy = busy_of(quantities, long_run_traits(gpu), candidate.layouts.dispatcher[_ONLY], fitted())
     flops = float(quantities[FLOPS])
     moved_bytes = float(quantities[MOVED_BYTES])
     compute_us = abs(round(float(busy.compute_us), 6))  # a difference, which can miss 0 by a rounding error
@@ -97,13 +106,12 @@ def _pass_cost(quantities: Floats, gpu: Gpu) -> PassCost:
     )
 
 
-def stages(job: Job, layout: Layout, workload: Workload, timing: Timing) -> list[Stage]:
-    blocks = blocks_by_stage(job.model.layers, layout)
+def stages(job: Job, layout: Layout, timing: Timing) -> list[Stage]:
+    section_counts = section_counts_by_stage(job, layout)
+    blocks = section_counts[:, BLOCKS].sum(-1).astype(int).tolist()
     kinds = [MIDDLE] * layout.pp
     kinds[-1] = LAST
     kinds[0] = FIRST
-    section_counts = workload.section_counts[_ONLY, kinds]  # [stages, sections]
-    section_counts[:, BLOCK] = blocks  # a middle stage may have fewer than the fullest
     times_us = section_counts @ timing.sections_us[_ONLY] + timing.delays_us[_ONLY, kinds]
     times_ms = (times_us / 1e3).tolist()
     return [

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from kerbitat.cluster.common.wording import GIB
 from kerbitat.cluster.job.hardware import Cluster
 from kerbitat.cluster.job.layout import SHARD_GRADIENTS, Layout, given_keys
 from kerbitat.cluster.job.tables import Job
@@ -14,6 +13,7 @@ from kerbitat.cluster.step.candidates import Candidates
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import workload_of
 from kerbitat.cluster.uncertainty import unchecked_features
+from kerbitat.common.wording import GIB
 from kerbitat.cost.training_runs import fitted
 from kerbitat.notices import Notice, NoticeKind, Weight
 

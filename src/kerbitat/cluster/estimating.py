@@ -8,11 +8,11 @@ from kerbitat.cluster.frameworks.flags import flags_of
 from kerbitat.cluster.job.layout import Layout
 from kerbitat.cluster.job.layout_rules import read_layout
 from kerbitat.cluster.job.tables import Job, JobLike, read_job
+from kerbitat.cluster.layers.whole_model import totals_of
 from kerbitat.cluster.results import Estimate
 from kerbitat.cluster.step.candidates import single_candidate
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import workload_of
-from kerbitat.cluster.transformer.whole_model import totals_of
 from kerbitat.cluster.uncertainty import range_factor
 from kerbitat.cost.training_runs import fitted
 from kerbitat.notices import texts
@@ -61,7 +61,7 @@ def estimate_of(job: Job, layout: Layout) -> Estimate:
     return Estimate(
         gpu=cluster.gpu.name,
         gpus=cluster.gpus,
-        layout=layout.as_table(),
+        layout=layout.as_table(has_experts=job.model.experts > 0),
         step_ms=step_ms,
         low_ms=step_ms / factor,
         high_ms=step_ms * factor,
@@ -85,7 +85,7 @@ def estimate_of(job: Job, layout: Layout) -> Estimate:
         usd_per_gpu_hour=cost.usd_per_gpu_hour,
         price_source=cost.source,
         layers=breakdown.layer_costs(candidate),
-        stages=breakdown.stages(job, layout, workload, timing),
+        stages=breakdown.stages(job, layout, timing),
         flags=flags_of(job, layout),
         assumptions=assumptions_of(job, layout, eager),
         warnings=texts(notices),

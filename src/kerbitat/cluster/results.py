@@ -49,6 +49,8 @@ class Flags(Struct, kw_only=True):
     """How to ask a framework for a layout."""
 
     framework: str  # "Megatron-LM" or "torchtitan"
+    version: str  # the release of it that these were checked against
+    environment: list[str]  # each as NAME=value
     arguments: list[str]  # each a flag with its values
     notes: list[str]  # what the flags cannot say
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import structs
 
-from kerbitat.cluster.common.keys import MOST_GPUS
-from kerbitat.cluster.common.wording import shown
 from kerbitat.cluster.estimating import estimate_of
 from kerbitat.cluster.job.layout_rules import first_problem, read_layout
 from kerbitat.cluster.job.tables import JobLike, read_job, tables_of
 from kerbitat.cluster.results import Point
 from kerbitat.cluster.searching.ranking import search
+from kerbitat.common.keys import MOST_GPUS
+from kerbitat.common.wording import shown
 from kerbitat.display import Results
 from kerbitat.errors import InputError, LayoutError
 from kerbitat.gpus import find, price_table

@@ -202,6 +202,27 @@ def collective_us(
     return np.where(group_size > 1, time_us, 0.0)
 
 
+class Dispatch(NamedTuple):
+    time_us: Floats
+    nbytes: Floats  # that each GPU sends
+
+
+def dispatch_us(nbytes: Floats, copies: Floats, gpus: Floats, fabric: Fabric, per_domain: Floats) -> Dispatch:
+    """An all-to-all as DeepEP does it, of a buffer that holds so many copies of each token, for random GPUs.
+
+    A token crosses the network once for each domain that wants it, and a domain's links once for each GPU.
+    """
+    group = _Group(gpus.astype(float), per_domain.astype(float), fabric, fitted())
+    token_bytes = nbytes / copies
+
+    def reached(places: Floats) -> Floats:
+        return places * (1 - (1 - 1 / places) ** copies)
+
+    network_bytes = token_bytes * reached(group.domains) * (1 - 1 / group.domains)
+    link_bytes = token_bytes * reached(group.gpus) * (1 - 1 / group.per_domain)
+    return Dispatch(group.direct_us(link_bytes, network_bytes), link_bytes + network_bytes)
+
+
 def _from_curve(curve: Curve, nbytes: Floats, fabric: Fabric, constants: Constants) -> Floats:
     """Interpolates the measurements. Past their ends the model gives the slope."""
     group = _Group(np.array(float(curve.gpus)), np.array(float(curve.per_domain)), fabric, constants)
@@ -317,14 +338,14 @@ class _Group:
     def _send_recv_us(self, nbytes: Floats) -> Floats:
         link_bytes = nbytes * ~self.uses_network
         network_bytes = nbytes * self.uses_network / self.constants["send_efficiency"]
-        return self._direct_us(link_bytes, network_bytes)
+        return self.direct_us(link_bytes, network_bytes)
 
     def _all_to_all_us(self, nbytes: Floats) -> Floats:
         link_bytes = nbytes * (self.per_domain - 1) / self.gpus
         network_bytes = nbytes * (self.gpus - self.per_domain) / self.gpus
-        return self._direct_us(link_bytes, network_bytes)
+        return self.direct_us(link_bytes, network_bytes)
 
-    def _direct_us(self, link_bytes: Floats, network_bytes: Floats) -> Floats:
+    def direct_us(self, link_bytes: Floats, network_bytes: Floats) -> Floats:
         """Each GPU sends straight to its peers, so no ring spreads the load over a node's NICs."""
         constants = self.constants
         link_us = self._with_ramp_us(link_bytes / (self.link_bytes_per_us * constants["direct_efficiency"]))

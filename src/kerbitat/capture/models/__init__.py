@@ -2,9 +2,9 @@
 
 from importlib.util import find_spec
 
-from kerbitat.capture.models.configs import is_config, read_config
 from kerbitat.capture.models.quantised.choosing import with_quantisation
 from kerbitat.capture.models.recipe import Recipe
+from kerbitat.configs import is_config, read_config
 from kerbitat.errors import CaptureError
 from kerbitat.files import PathLike
 from kerbitat.precision import FP32

@@ -39,7 +39,7 @@ _TOO_LONG = NoticeKind(
 )
 
 
-def _config_and_class(name: str, settings: dict[str, Any]) -> tuple[Any, Any]:
+def config_and_class(name: str, settings: dict[str, Any]) -> tuple[Any, Any]:
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"transformers {transformers.__version__} has no model type {settings['model_type']!r}, and a model's own "
@@ -68,7 +68,7 @@ def _no_hub_kernel(*_: Any, **__: Any) -> None:
 
 
 @contextmanager
-def _quiet_and_offline() -> Iterator[None]:
+def quiet_and_offline() -> Iterator[None]:
     """Some models fetch a backbone or a kernel when they see a GPU. Their advice is for the calling code's author."""
     with Patches() as patches:
         patches.set(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -136,8 +136,8 @@ def _is_from_generate(notice: Notice) -> bool:
 def record_hugging_face(
     name: str, settings: dict[str, Any], recipe: Recipe, notices: list[Notice]
 ) -> dict[str, Profile]:
-    with _quiet_and_offline():
-        config, kind = _config_and_class(name, settings)
+    with quiet_and_offline():
+        config, kind = config_and_class(name, settings)
         with running(name, recipe) as session:
             for part in (config, config.get_text_config(decoder=True)):
                 part.use_cache = False

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from kerbitat.cluster.job.layout import DEFAULT_ORDER, SHARD_OPTIMIZER, Layout
-from kerbitat.cluster.job.stages import blocks_by_kind_of_stage, blocks_by_stage
+from kerbitat.cluster.job.stages import blocks_by_chunk
 from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.layers.training import Training
 from kerbitat.cluster.results import Flags
-from kerbitat.cluster.transformer.training import Training
 from kerbitat.precision import BF16, FP8
 
 _DP_OUTERMOST = "tp-cp-pp-dp"  # the one order beside the default that has a flag
@@ -16,7 +16,7 @@ def flags_of(job: Job, layout: Layout) -> Flags:
     arguments = [
         f"--tensor-model-parallel-size {layout.tp}",
         f"--pipeline-model-parallel-size {layout.pp}",
-        *_stages(job.model.layers, layout),
+        *_stages(job, layout),
         *_other_degrees(job, layout),
         *_sharding_and_overlap(layout),
         *_recomputation(layout),
@@ -29,29 +29,14 @@ def flags_of(job: Job, layout: Layout) -> Flags:
     if layout.order not in (DEFAULT_ORDER, _DP_OUTERMOST):
         order = layout.order.replace("dp", "ep-dp")
         notes.append(f'No flag gives this placement: pass order="{order}" to initialize_model_parallel.')
-    return Flags(framework="Megatron-LM", arguments=arguments, notes=notes)
+    return Flags(framework="Megatron-LM", version="", environment=[], arguments=arguments, notes=notes)
 
 
-def _stages(layers: int, layout: Layout) -> Iterator[str]:
-    blocks = blocks_by_kind_of_stage(layers, layout)
-    if layout.interleave > 1:
-        yield f"--num-layers-per-virtual-pipeline-stage {blocks.middle // layout.interleave}"
-        if blocks.first < blocks.middle:
-            yield "--account-for-embedding-in-pipeline-split"
-        if blocks.last < blocks.middle:
-            yield "--account-for-loss-in-pipeline-split"
-        if not layout.dp_overlap:
-            yield "--no-overlap-p2p-communication"
-
-    counts = blocks_by_stage(layers, layout)
-    stages_differ = len(set(counts)) > 1
-    middle_stages_differ = len(set(counts[1:-1])) > 1
-    if middle_stages_differ:
+def _stages(job: Job, layout: Layout) -> Iterator[str]:
+    counts = blocks_by_chunk(job, layout)
+    if layout.interleave > 1 or len(set(counts)) > 1:
         stages = "|".join(f"t*{count}" for count in counts)
-        yield f"--pipeline-model-parallel-layout 'E{stages}L'"  # embedding, transformer blocks, loss
-    elif stages_differ and layout.interleave == 1:
-        yield f"--decoder-first-pipeline-num-layers {blocks.first}"
-        yield f"--decoder-last-pipeline-num-layers {blocks.last}"
+        yield f"--pipeline-model-parallel-layout 'E{stages}L'"
 
 
 def _other_degrees(job: Job, layout: Layout) -> Iterator[str]:

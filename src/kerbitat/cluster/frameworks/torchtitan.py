@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 
 from kerbitat.cluster.job.layout import DEFAULT_ORDER, SHARD_WEIGHTS, Layout
-from kerbitat.cluster.job.stages import blocks_by_kind_of_stage
 from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.layers.training import Training
 from kerbitat.cluster.results import Flags
-from kerbitat.cluster.transformer.training import Training
 from kerbitat.precision import FP8, FP16
 
 
 def flags_of(job: Job, layout: Layout) -> Flags:
     arguments = [*_degrees(layout), *_pipeline(job.model.layers, layout), *_training(job.training, layout)]
-    return Flags(framework="torchtitan", arguments=arguments, notes=_notes(job.training, layout))
+    return Flags(
+        framework="torchtitan", version="", environment=[], arguments=arguments, notes=_notes(job.training, layout)
+    )
 
 
 def _overlaps_tp(layout: Layout) -> bool:
@@ -37,15 +38,11 @@ def _degrees(layout: Layout) -> Iterator[str]:
 def _pipeline(layers: int, layout: Layout) -> Iterator[str]:
     if layout.pp == 1:
         return
-    blocks = blocks_by_kind_of_stage(layers, layout)
     yield f"--parallelism.pipeline_parallel_degree {layout.pp}"
     if layout.interleave > 1:
         yield "--parallelism.pipeline_parallel_schedule Interleaved1F1B"
-        yield f"--parallelism.pipeline_parallel_layers_per_stage {blocks.middle // layout.interleave}"
     else:
         yield "--parallelism.pipeline_parallel_schedule 1F1B"
-    yield f"--parallelism.pipeline_parallel_first_stage_less_layers {max(0, blocks.middle - blocks.first)}"
-    yield f"--parallelism.pipeline_parallel_last_stage_less_layers {max(0, blocks.middle - blocks.last)}"
     yield f"--parallelism.pipeline_parallel_microbatch_size {layout.micro_batch}"
 
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from kerbitat.cluster.common import keys
-from kerbitat.cluster.common.integers import divisors
-from kerbitat.cluster.common.keys import Amount, Degree, Share
-from kerbitat.cluster.common.wording import shown, suggestion
+from kerbitat.common import keys
+from kerbitat.common.integers import divisors
+from kerbitat.common.keys import Amount, Degree, Share
+from kerbitat.common.wording import shown, suggestion
 from kerbitat.cost.collectives import COLLECTIVES, Curve, Fabric, curve_of, fabric_of
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, Price, find, price_table

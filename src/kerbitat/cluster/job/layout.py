@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from kerbitat.cluster.common import keys
-from kerbitat.cluster.common.keys import Degree, Size, SizeOrZero
-from kerbitat.cluster.common.wording import shown
+from kerbitat.cluster.job.hardware import Cluster
 from kerbitat.cluster.job.tables import Job
+from kerbitat.common import keys
+from kerbitat.common.keys import Degree, Size, SizeOrZero
+from kerbitat.common.wording import shown
 from kerbitat.errors import InputError
 
 AXES = ("tp", "cp", "dp", "pp")
@@ -17,6 +18,8 @@ ORDERS = tuple("-".join(order) for order in permutations(AXES))
 DEFAULT_ORDER = "-".join(AXES)  # Megatron-LM's
 RECOMPUTE = ("none", "attention", "full")
 CP_MODES = ("ring", "all-to-all")
+DISPATCHERS = ("all-to-all", "deepep", "hybridep")
+KEYS_OF_EXPERTS = ("expert_tp", "dispatcher", "ep_overlap")
 
 # The stages of ZeRO. Each shards one more thing over the replicas, and from SHARD_GRADIENTS on it is FSDP.
 ZERO_STAGES = range(4)
@@ -38,16 +41,23 @@ class Layout(Struct, kw_only=True):
     tp_overlap: bool = False
     dp_overlap: bool = False
     cp_mode: Literal["ring", "all-to-all"] = "ring"
-    ep: Degree = 1  # expert parallelism, among the replicas
+    ep: Degree = 1  # expert parallelism. Experts are laid out anew over the dp × cp × tp GPUs of a stage.
     tp_rows: Degree = 1  # above 1, tensor parallelism is on a 2D grid
     order: str = DEFAULT_ORDER
     first_stage_layers: SizeOrZero | None = None
     last_stage_layers: SizeOrZero | None = None
+    expert_tp: Degree = 1  # the experts' own tensor parallelism; `read_layout` makes it `tp` by default
+    dispatcher: Literal["all-to-all", "deepep", "hybridep"] = "all-to-all"
+    ep_overlap: bool = False  # One micro-batch's tokens travel while another's are worked on.
 
     @property
     def replicas(self) -> int:
         """The GPUs that hold the same weights, experts aside."""
         return self.dp * self.cp
+
+    @property
+    def gpus_per_stage(self) -> int:
+        return self.dp * self.cp * self.tp
 
     @property
     def gpus_per_pipeline(self) -> int:
@@ -67,8 +77,9 @@ class Layout(Struct, kw_only=True):
         """The blocks of the first and the last stage, as far as the layout sets them."""
         return [count for count in (self.first_stage_layers, self.last_stage_layers) if count is not None]
 
-    def as_table(self) -> dict[str, Any]:
-        return {key: value for key, value in structs.asdict(self).items() if value is not None}
+    def as_table(self, has_experts: bool) -> dict[str, Any]:
+        left_out = () if has_experts else KEYS_OF_EXPERTS
+        return {key: value for key, value in structs.asdict(self).items() if value is not None and key not in left_out}
 
 
 def given_keys(job: Job) -> dict[str, Any]:
@@ -90,3 +101,8 @@ def default_dp_overlap(layout: Any) -> Any:
     """
     ddp = layout.tp * layout.pp == 1
     return layout.tp_overlap | layout.fsdp | ddp
+
+
+def default_dispatcher(cluster: Cluster) -> str:
+    """HybridEP is what NVIDIA's recipes use where NVLink joins several nodes. Elsewhere NCCL needs nothing installed."""
+    return "hybridep" if cluster.fabric.domain > cluster.fabric.gpus_per_node else "all-to-all"

@@ -6,15 +6,16 @@ Each rule returns None, or an error's text: why no framework could run the layou
 from collections.abc import Callable
 from math import gcd
 
-from kerbitat.cluster.common.integers import divisors, round_up
-from kerbitat.cluster.common.wording import closest, either
-from kerbitat.cluster.job.layout import Layout, checked_value, default_dp_overlap, given_keys
+from kerbitat.cluster.job.layout import Layout, checked_value, default_dispatcher, default_dp_overlap, given_keys
 from kerbitat.cluster.job.tables import Job
+from kerbitat.common.integers import divisors, round_up
+from kerbitat.common.wording import closest, either
 from kerbitat.errors import InputError, LayoutError
 
 Rule = Callable[[Job, Layout], str | None]
 
 _STAND_INS = 2  # the embedding and the loss, which may each take a block's place in an interleaved chunk
+_MOST_EMPTY_SHARE = 0.05  # chosen: of the places in chunks, for a search to try them
 
 
 def read_layout(job: Job) -> Layout:
@@ -28,9 +29,19 @@ def read_layout(job: Job) -> Layout:
         layout.dp = max(1, job.cluster.gpus // layout.gpus_per_pipeline)
     if "dp_overlap" not in given:
         layout.dp_overlap = default_dp_overlap(layout)
+    if job.model.experts:
+        if "expert_tp" not in given:
+            layout.expert_tp = _default_expert_tp(layout)
+        if "dispatcher" not in given:
+            layout.dispatcher = default_dispatcher(job.cluster)
     if problem := first_problem(job, layout):
         raise LayoutError(problem)
     return layout
+
+
+def _default_expert_tp(layout: Layout) -> int:
+    """Megatron-LM's, unless that leaves too few GPUs for `ep`."""
+    return layout.tp if layout.replicas % layout.ep == 0 else 1
 
 
 def first_problem(job: Job, layout: Layout) -> str | None:
@@ -59,18 +70,23 @@ def tensor_problem(job: Job, layout: Layout) -> str | None:
 
     sizes = {
         "heads": model.heads,
-        "KV heads": model.kv_heads,
-        "MLP units": model.expert_ffn if model.experts else model.ffn,
+        "MLP units": model.ffn * model.has_dense_blocks,
         "shared MLP units": model.shared_ffn,
     }
-    for name, size in sizes.items():
-        if size % columns:
-            valid = [valid_columns * rows for valid_columns in divisors(gcd(*sizes.values()))]
-            grid = f", in {rows} rows of {columns}," if rows > 1 else ""
-            return f"tp={tp}{grid} does not divide {size} {name}. Try {closest(valid, tp, most=6)}."
 
-    if rows > 1 and model.experts:
-        return "2D tensor parallelism is not modelled for a mixture of experts. Set tp_rows=1."
+    def unsplit(count: int) -> str | None:
+        """Several GPUs may share a KV head."""
+        if model.kv_heads % count and count % model.kv_heads:
+            return f"{model.kv_heads} KV heads"
+        return next((f"{size} {name}" for name, size in sizes.items() if size % count), None)
+
+    if what := unsplit(columns):
+        valid = [count * rows for count in divisors(model.heads) if not unsplit(count)]
+        grid = f", in {rows} rows of {columns}," if rows > 1 else ""
+        return f"tp={tp}{grid} does not divide {what}. Try {closest(valid, tp, most=6)}."
+
+    if rows > 1 and (model.experts or model.kv_rank):
+        return "2D tensor parallelism is not modelled for a mixture of experts or latent attention. Set tp_rows=1."
     if rows > 1 and (model.hidden % rows or model.hidden % columns):
         return f"A grid of {rows} × {columns} does not divide hidden={model.hidden}. Try tp_rows=1."
     return None
@@ -86,7 +102,7 @@ def context_problem(job: Job, layout: Layout) -> str | None:
     if sequence % (pieces_each * cp):
         valid = [degree for degree in divisors(sequence) if degree == 1 or sequence % (pieces_each * degree) == 0]
         return f"cp={cp} cannot cut a sequence of {sequence} into {pieces_each * cp} pieces. Try {closest(valid, cp)}."
-    kv_heads = job.model.kv_heads // layout.tp_columns
+    kv_heads = max(1, job.model.kv_heads // layout.tp_columns)
     if not ring and kv_heads % cp:
         return (
             f"All-to-all cp={cp} does not divide the {kv_heads} KV heads that tp={layout.tp} leaves each GPU. "
@@ -114,28 +130,31 @@ def count_problem(job: Job, layout: Layout) -> str | None:
 
 
 def expert_problem(job: Job, layout: Layout) -> str | None:
+    model = job.model
     ep = layout.ep
-    experts = job.model.experts
-    replicas = layout.replicas
-    if ep > 1 and not experts:
-        return f"ep={ep} needs a model with experts. Set ep=1, or add model.experts."
-    if experts % ep or replicas % ep:
-        valid = closest(divisors(gcd(experts, replicas)), ep)
-        return f"ep={ep} must divide both the {experts} experts and dp × cp = {replicas}. Try {valid}."
+    expert_tp = layout.expert_tp
+    gpus = layout.gpus_per_stage
+    if not model.experts:
+        key = "ep" if ep > 1 else "expert_tp" if expert_tp > 1 else None
+        return key and f"{key}={getattr(layout, key)} needs a model with experts. Set {key}=1, or add model.experts."
+    if model.expert_ffn % expert_tp or gpus % expert_tp:
+        valid = closest(divisors(gcd(model.expert_ffn, gpus)), expert_tp)
+        return (
+            f"expert_tp={expert_tp} must divide both an expert's {model.expert_ffn} units and dp × cp × tp = {gpus}. "
+            f"Try {valid}."
+        )
+    groups = gpus // expert_tp
+    if model.experts % ep or groups % ep:
+        valid = closest(divisors(gcd(model.experts, groups)), ep)
+        return f"ep={ep} must divide both the {model.experts} experts and dp × cp × tp / expert_tp = {groups}. Try {valid}."
     return None
 
 
-def valid_interleaves(layers: int, pp: int) -> list[int]:
-    """Interleaved chunks are equal, so the blocks and their stand-ins have to fill them all."""
-    valid = [1]
-    if pp == 1:
-        return valid
-    most_chunks = (layers + _STAND_INS) // pp
-    for chunks in range(2, most_chunks + 1):
-        empty_places = -layers % (pp * chunks)
-        if empty_places <= _STAND_INS:
-            valid.append(chunks)
-    return valid
+def even_interleaves(layers: int, pp: int) -> list[int]:
+    """Those whose chunks are nearly equal."""
+    most_empty_places = max(_STAND_INS, _MOST_EMPTY_SHARE * layers)
+    counts = range(2, (layers + _STAND_INS) // pp + 1) if pp > 1 else ()
+    return [1, *(chunks for chunks in counts if -layers % (pp * chunks) <= most_empty_places)]
 
 
 def pipeline_problem(job: Job, layout: Layout) -> str | None:
@@ -148,11 +167,10 @@ def pipeline_problem(job: Job, layout: Layout) -> str | None:
     if interleave > 1:
         if pp == 1:
             return f"interleave={interleave} needs a pipeline, and pp=1. Set interleave=1."
-        valid = valid_interleaves(layers, pp)
-        if interleave not in valid:
+        if pp * interleave > layers + _STAND_INS:
             return (
-                f"pp={pp} × interleave={interleave} does not cut {layers} layers into equal chunks. "
-                f"Try interleave={closest(valid, interleave)}."
+                f"pp={pp} × interleave={interleave} makes more chunks than {layers} layers can fill. "
+                f"Try interleave={closest(even_interleaves(layers, pp), interleave)}."
             )
     return _end_stages_problem(layers, layout)
 
@@ -161,18 +179,17 @@ def _end_stages_problem(layers: int, layout: Layout) -> str | None:
     given = layout.given_end_stages
     if not given:
         return None
-    if layout.pp == 1 or layout.interleave > 1:
-        return (
-            f"The layers of end stages need pp above 1 and interleave=1, not {layout.pp} and {layout.interleave}. "
-            "Remove them."
-        )
+    if layout.pp == 1:
+        return "The layers of end stages need pp above 1. Remove them."
+    if min(given) < layout.interleave - 1:
+        return f"An end stage of {min(given)} layers cannot fill interleave={layout.interleave} chunks. Lower that."
     taken = sum(given)
     rest = layers - taken
     other_stages = layout.pp - len(given)
     left_over = rest % other_stages if other_stages else rest
-    if rest >= other_stages and left_over == 0:
+    if rest >= other_stages * layout.interleave and left_over == 0:
         return None
-    totals = [layers - other_stages * each for each in range(1, layers + 1)]
+    totals = [layers - other_stages * each for each in range(layout.interleave, layers + 1)]
     valid = [total for total in totals if total > 0] or [layers]
     return (
         f"The end stages take {taken} of {layers} layers, and {other_stages} other stages cannot share the rest "

@@ -4,21 +4,23 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from kerbitat.cluster.common import keys
-from kerbitat.cluster.common.wording import shown
 from kerbitat.cluster.job.files import read_job_file
 from kerbitat.cluster.job.hardware import Cluster, read_cluster
-from kerbitat.cluster.transformer.description import Model, read_model
-from kerbitat.cluster.transformer.training import Training, read_training
+from kerbitat.cluster.layers.training import Training, read_training
+from kerbitat.common import keys
+from kerbitat.common.wording import shown
 from kerbitat.errors import InputError, LayoutError
 from kerbitat.files import PathLike
 from kerbitat.gpus import Gpu
 from kerbitat.precision import BF16, FP16, Precision
+from kerbitat.transformer.description import Model
+from kerbitat.transformer.reading import read_model
 
 VERSION = 1
 _REQUIRED_TABLES = ("model", "training", "cluster")
+_FIRST_WITH_FUSED_ATTENTION = (8, 0)
 JobLike = Mapping[str, Any] | PathLike
 
 
@@ -35,7 +37,14 @@ def read_job(job: JobLike) -> Job:
     cluster = read_cluster(tables["cluster"])
     training = read_training(tables["training"], model)
     _check_precision(training.linear_precision, cluster.gpu)
+    if not has_fused_attention(cluster.gpu):
+        training = structs.replace(training, attention="unfused")
     return Job(model, training, cluster, tables.get("layout", {}))
+
+
+def has_fused_attention(gpu: Gpu) -> bool:
+    """FlashAttention and cuDNN's, which training frameworks use, both start with Ampere."""
+    return gpu.compute_capability >= _FIRST_WITH_FUSED_ATTENTION
 
 
 def tables_of(job: JobLike) -> dict[str, Any]:

@@ -5,19 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.common.arrays import Mask, group_rows
-from kerbitat.cluster.common.wording import GIB, either, shown
 from kerbitat.cluster.estimating import estimate_of
 from kerbitat.cluster.job.layout import Layout
 from kerbitat.cluster.job.tables import JobLike, read_job
+from kerbitat.cluster.layers.whole_model import totals_of
 from kerbitat.cluster.results import Ranking
 from kerbitat.cluster.searching.space import LayoutBatch, Placements, Space
-from kerbitat.cluster.step.candidates import Candidates, candidates_of
+from kerbitat.cluster.step.candidates import Candidates, Known, candidates_of
 from kerbitat.cluster.step.memory import memory_of
-from kerbitat.cluster.step.op_times import OpTimes
+from kerbitat.cluster.step.rows import Mask, group_rows
 from kerbitat.cluster.step.timing import lower_bound_us, timing_of
 from kerbitat.cluster.step.workload import workload_of
-from kerbitat.cluster.transformer.whole_model import totals_of
+from kerbitat.common.wording import GIB, either, shown
 from kerbitat.cost.training_runs import fitted
 from kerbitat.errors import InputError, LayoutError
 
@@ -60,10 +59,10 @@ class _Leaders:
         self.smallest_bytes = np.inf
         self.considered = 0  # counting each placement
         self.fitting = 0
-        self._op_times = OpTimes(space.job.cluster.gpu)
+        self._known = Known.of(space.job)
 
     def consider(self, batch: LayoutBatch) -> None:
-        candidates = candidates_of(self.space.job, batch.layouts, self._op_times)
+        candidates = candidates_of(self.space.job, batch.layouts, self._known)
         peak_bytes = memory_of(candidates).sum(-1)
         smallest_row = int(peak_bytes.argmin())
         if peak_bytes[smallest_row] < self.smallest_bytes:
@@ -104,9 +103,9 @@ class _Leaders:
 
 def _none_fits(leaders: _Leaders) -> str:
     cluster = leaders.space.job.cluster
-    defaults = Layout().as_table()
+    defaults = Layout().as_table(has_experts=True)
     settings = []
-    for key, value in leaders.smallest.as_table().items():
+    for key, value in leaders.smallest.as_table(has_experts=leaders.space.job.model.experts > 0).items():
         if value != defaults.get(key) and key != "dp_overlap":  # which takes no memory
             settings.append(f"{key}={shown(value)}")
     needed_gib = leaders.smallest_bytes / GIB

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import structs
 
-from kerbitat.cluster.common.arrays import Mask, group_rows
 from kerbitat.cluster.job.layout import (
     ORDERS,
     RECOMPUTE,
@@ -21,6 +20,7 @@ from kerbitat.cluster.job.layout import (
 from kerbitat.cluster.job.tables import Job
 from kerbitat.cluster.searching.splits import valid_splits
 from kerbitat.cluster.step.layout_arrays import LayoutArrays, split_row
+from kerbitat.cluster.step.rows import Mask, group_rows
 from kerbitat.cost.costs import Ints
 
 _SPLITS_IN_BATCH = 2500  # chosen
@@ -54,15 +54,17 @@ class Space:
         self._dp_overlaps = self.fixed.get("dp_overlap", [True])
         self._zeros = self.fixed.get("zero", list(ZERO_STAGES))
         self._ways = [RECOMPUTE.index(way) for way in self.fixed.get("recompute", RECOMPUTE)]
+        self._ep_overlaps = self.fixed.get("ep_overlap", [False, True] if job.model.experts else [False])
         self._orders = [ORDERS.index(order) for order in self.fixed.get("order", _ORDERS_BY_PREFERENCE)]
 
     def batches(self) -> Iterator[LayoutBatch]:
         """Each split with each set of options."""
-        option_rows = list(product(self._tp_overlaps, self._dp_overlaps, self._zeros, self._ways, self._orders[:1]))
+        options = self._tp_overlaps, self._dp_overlaps, self._zeros, self._ways, self._ep_overlaps, self._orders[:1]
+        option_rows = list(product(*options))
         option_columns = np.array(option_rows, dtype=np.int64).T  # [keys, sets of options]
         for start in range(0, len(self.splits), _SPLITS_IN_BATCH):
             splits = self.splits[start : start + _SPLITS_IN_BATCH]
-            split_columns = np.array([split_row(self.job, split) for split in splits], dtype=np.int64).T
+            split_columns = np.array([split_row(split) for split in splits], dtype=np.int64).T
             layouts = LayoutArrays(
                 *np.repeat(split_columns, len(option_rows), axis=1),
                 *np.tile(option_columns, len(splits)),
@@ -77,6 +79,7 @@ class Space:
         """An option that would change nothing is tried with its first value only."""
         nothing_to_overlap = (layouts.tp == 1) | ~layouts.tp_can_overlap
         repeats = nothing_to_overlap & (layouts.tp_overlap != self._tp_overlaps[0])
+        repeats |= ~layouts.ep_can_overlap & (layouts.ep_overlap != self._ep_overlaps[0])
         repeats |= (layouts.replicas == 1) & (layouts.zero != self._zeros[0])
         if "zero" not in self.fixed:
             repeats |= (layouts.pp > 1) & (layouts.zero >= SHARD_GRADIENTS)  # these save no more than ZeRO 1
@@ -108,6 +111,7 @@ class Space:
             dp_overlap=bool(layouts.dp_overlap[row]),
             zero=int(layouts.zero[row]),
             recompute=RECOMPUTE[layouts.recompute[row]],
+            ep_overlap=bool(layouts.ep_overlap[row]),
             order=ORDERS[layouts.order[row] if order is None else order],
         )
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from kerbitat.cluster.common.integers import divisors
 from kerbitat.cluster.job import layout_rules as rules
-from kerbitat.cluster.job.layout import CP_MODES, Layout
+from kerbitat.cluster.job.layout import CP_MODES, Layout, default_dispatcher
 from kerbitat.cluster.job.tables import Job
+from kerbitat.common.integers import divisors
 from kerbitat.errors import InputError, LayoutError
 
 MOST_SPLITS = 2_000_000  # chosen; each has up to 36 sets of options, and its placements
@@ -47,12 +47,18 @@ def _data_choices(job: Job, layout: Layout) -> Choices:
 
 
 def _expert_choices(job: Job, layout: Layout) -> Choices:
-    return {"ep": divisors(job.model.experts or 1)}
+    if not job.model.experts:
+        return {"ep": [1], "expert_tp": [1]}
+    return {
+        "ep": divisors(job.model.experts),
+        "expert_tp": sorted({1, layout.tp}),
+        "dispatcher": [default_dispatcher(job.cluster)],
+    }
 
 
 def _chunk_choices(job: Job, layout: Layout) -> Choices:
     return {
-        "interleave": rules.valid_interleaves(job.model.layers, layout.pp),
+        "interleave": rules.even_interleaves(job.model.layers, layout.pp),
         "first_stage_layers": [None],
         "last_stage_layers": [None],
     }

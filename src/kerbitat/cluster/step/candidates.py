@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.common.arrays import Mask, group_rows
-from kerbitat.cluster.job.layout import Layout
+from kerbitat.cluster.job.layout import DISPATCHERS, Layout
+from kerbitat.cluster.job.stages import blocks_by_stage
 from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.layers.layer import Shard
+from kerbitat.cluster.layers.whole_model import BLOCKS, EMBEDDING, HEAD, Layers
 from kerbitat.cluster.step.layer_table import DENSE, LayerTable, layer_table
 from kerbitat.cluster.step.layout_arrays import LayoutArrays, arrays_of
 from kerbitat.cluster.step.op_times import OpTimes
-from kerbitat.cluster.transformer.layer import Shard
-from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING, HEAD, SECTIONS
+from kerbitat.cluster.step.rows import Mask, group_rows
 from kerbitat.cost.costs import Floats, Ints
 
 STAGE_KINDS = range(3)
@@ -36,25 +38,18 @@ class Candidates:
         return self.job.training.global_batch // (self.layouts.dp * self.layouts.micro_batch)
 
     @cached_property
+    def overlaps_experts(self) -> Mask:
+        return (self.layouts.ep_overlap > 0) & self.layouts.ep_can_overlap & (self.micro_batches > 1)
+
+    @cached_property
     def section_counts(self) -> Floats:
         """[N, stage kinds, sections]: how many of each section a stage has."""
         layouts = self.layouts
-        single_stage = layouts.pp == 1
-        counts = np.zeros((layouts.size, len(STAGE_KINDS), len(SECTIONS)))
-
-        counts[:, FIRST, EMBEDDING] = 1
-        counts[:, FIRST, BLOCK] = layouts.first_blocks
-        counts[:, FIRST, HEAD] = single_stage
-
-        counts[:, LAST, EMBEDDING] = single_stage
-        counts[:, LAST, BLOCK] = layouts.last_blocks
-        counts[:, LAST, HEAD] = 1
-
-        counts[:, MIDDLE, BLOCK] = layouts.middle_blocks
-        # With no stage between the ends, the middle one repeats the first, and so never raises a maximum.
-        no_middle = layouts.pp <= 2
-        counts[no_middle, MIDDLE] = counts[no_middle, FIRST]
-        return counts
+        alike = group_rows(layouts.pp, layouts.interleave, layouts.first_stage_layers, layouts.last_stage_layers)
+        counts = [
+            _by_kind_of_stage(section_counts_by_stage(self.job, layouts.pipeline(row))) for row in alike.first_row
+        ]
+        return np.array(counts)[alike.group_of_row]
 
     @cached_property
     def tied_parameters(self) -> Floats:
@@ -72,8 +67,7 @@ class Candidates:
     @cached_property
     def replicas(self) -> Ints:
         """[N, DENSE and EXPERT]: the GPUs that hold the same parameters."""
-        dense = self.layouts.replicas
-        return np.stack([dense, dense // self.layouts.ep], axis=-1)
+        return np.stack([self.layouts.replicas, self.layouts.expert_replicas], axis=-1)
 
     @cached_property
     def sharded_parameters(self) -> Floats:
@@ -81,19 +75,48 @@ class Candidates:
         return self.parameters / self.replicas[:, None]
 
 
-def candidates_of(job: Job, layouts: LayoutArrays, op_times: OpTimes | None = None) -> Candidates:
-    """Pass `op_times` to keep what is known of ops from one call to the next."""
+def section_counts_by_stage(job: Job, layout: Layout) -> Floats:
+    """[stages, sections]."""
+    counts = np.zeros((layout.pp, len(job.model.block_counts) + 2))
+    counts[0, EMBEDDING] = 1
+    counts[:, BLOCKS] = blocks_by_stage(job, layout)
+    counts[-1, HEAD] = 1
+    return counts
+
+
+def _by_kind_of_stage(counts: Floats) -> Floats:
+    """With no stage between the ends, the middle one repeats the first, and so never raises a maximum."""
+    between = counts[1:-1] if len(counts) > 2 else counts[:1]
+    # Of stages with as many blocks, that with most of the usual kind. A model's odd ones are its lighter ones.
+    usual_kind = counts.sum(0).argmax()
+    middle = max(between, key=lambda stage: (stage.sum(), stage[usual_kind]))
+    return np.stack([counts[0], middle, counts[-1]])
+
+
+class Known(NamedTuple):
+    """What one job's layouts have in common, so that it is worked out once."""
+
+    layers: Layers
+    op_times: OpTimes
+
+    @classmethod
+    def of(cls, job: Job) -> "Known":
+        return cls(Layers(job.model, job.training), OpTimes(job.cluster.gpu))
+
+
+def candidates_of(job: Job, layouts: LayoutArrays, known: Known | None = None) -> Candidates:
+    known = known or Known.of(job)
     columns = _shard_columns(job, layouts)
     alike = group_rows(*columns.values())
     shards = []
     for row in alike.first_row:
         fields = {name: column[row].item() for name, column in columns.items()}
-        shards.append(Shard(job.training.sequence, **fields))
-    return Candidates(job, layouts, layer_table(job, shards), alike.group_of_row, op_times or OpTimes(job.cluster.gpu))
+        shards.append(Shard(job.training.sequence, **fields | {"dispatcher": DISPATCHERS[fields["dispatcher"]]}))
+    return Candidates(job, layouts, layer_table(known.layers, shards), alike.group_of_row, known.op_times)
 
 
 def single_candidate(job: Job, layout: Layout) -> Candidates:
-    return candidates_of(job, arrays_of(job, [layout]))
+    return candidates_of(job, arrays_of([layout]))
 
 
 def _shard_columns(job: Job, layouts: LayoutArrays) -> dict[str, Ints | Mask]:
@@ -109,6 +132,8 @@ def _shard_columns(job: Job, layouts: LayoutArrays) -> dict[str, Ints | Mask]:
         "sequence_parallel": (layouts.sequence_parallel > 0) & (layouts.tp > 1) & (layouts.tp_rows == 1),
         "ring": (layouts.ring > 0) | (layouts.cp == 1),
         "eager": eager,
+        "expert_tp": layouts.expert_tp,
+        "dispatcher": layouts.dispatcher * (layouts.ep > 1),
     }
 
 

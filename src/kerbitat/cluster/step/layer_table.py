@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from kerbitat.cluster.common.arrays import Mask
 from kerbitat.cluster.job.layout import RECOMPUTE
-from kerbitat.cluster.job.tables import Job
-from kerbitat.cluster.transformer.attention import ATTENTION
-from kerbitat.cluster.transformer.layer import Layer, Shard
-from kerbitat.cluster.transformer.whole_model import BLOCK, SECTIONS, sections_of
+from kerbitat.cluster.layers.attention import ATTENTION
+from kerbitat.cluster.layers.kernels import FP8_KINDS
+from kerbitat.cluster.layers.layer import Layer, Shard, forward_kernels
+from kerbitat.cluster.layers.whole_model import Layers
+from kerbitat.cluster.step.rows import Mask
 from kerbitat.cost.costs import Floats, Ints
 
 # The kinds of parameter: those that every replica holds, and those that expert parallelism shares out.
@@ -27,6 +27,7 @@ class LayerTable:
     layers: list[Layer]  # each distinct one once
     layer_index: Ints  # [shards, slots] into `layers`
     section: Ints  # [shards, slots]
+    sections: int
 
     def of_slots(self, attribute: str) -> Floats:
         """[shards, slots]: an attribute of each slot's Layer, with NaN for None."""
@@ -36,7 +37,12 @@ class LayerTable:
     @cached_property
     def in_section(self) -> Floats:
         """[shards, slots, sections]: 1 for the section that a slot is in, else 0."""
-        return np.eye(len(SECTIONS))[self.section]
+        return np.eye(self.sections)[self.section]
+
+    @cached_property
+    def in_block(self) -> Mask:
+        """[shards, slots]."""
+        return (self.section > 0) & (self.section < self.sections - 1)
 
     def sum_by_section(self, values: Floats) -> Floats:
         """From [shards, slots, ...] to [shards, sections, ...]."""
@@ -46,8 +52,8 @@ class LayerTable:
     def recomputed(self) -> Mask:
         """[shards, slots, ways]: whether the layer runs forward a second time."""
         marked = self.of_slots("recomputed") > 0
-        in_block = self.section == BLOCK
-        is_attention = np.array([layer.name == ATTENTION for layer in self.layers])[self.layer_index]
+        in_block = self.in_block
+        is_attention = np.array([layer.name.endswith(ATTENTION) for layer in self.layers])[self.layer_index]
         recomputed = np.empty((*self.section.shape, len(RECOMPUTE)), dtype=bool)
         recomputed[..., RECOMPUTE_NONE] = marked
         recomputed[..., RECOMPUTE_ATTENTION] = marked | (in_block & is_attention)
@@ -62,24 +68,30 @@ class LayerTable:
         return self.sum_by_section(np.stack([counts * (1 - is_expert), counts * is_expert], axis=-1))
 
     @cached_property
+    def fp8_parameters(self) -> Floats:
+        """[shards, sections]: those of them that are multiplied in FP8."""
+        in_fp8 = [any(kernel.kind in FP8_KINDS for kernel in forward_kernels(layer)) for layer in self.layers]
+        return self.sum_by_section(self.of_slots("parameters") * np.array(in_fp8)[self.layer_index])
+
+    @cached_property
     def embedding_parameters(self) -> Floats:
         """[shards]: those of the table that a tied head shares."""
         return self.of_slots("parameters")[:, _EMBEDDING_TABLE_SLOT]
 
 
-def layer_table(job: Job, shards: list[Shard]) -> LayerTable:
+def layer_table(model: Layers, shards: list[Shard]) -> LayerTable:
     index_of = {_PADDING: 0}
     index_rows = []
     section_rows = []
     for shard in shards:
         indices = []
         sections = []
-        for section, layers in enumerate(sections_of(job.model, job.training, shard)):
+        for section, layers in enumerate(model.sections(shard)):
             indices += [index_of.setdefault(layer, len(index_of)) for layer in layers]
             sections += [section] * len(layers)
         index_rows.append(indices)
         section_rows.append(sections)
-    return LayerTable(shards, list(index_of), _padded(index_rows), _padded(section_rows))
+    return LayerTable(shards, list(index_of), _padded(index_rows), _padded(section_rows), sections=section + 1)
 
 
 def _padded(rows: list[list[int]]) -> Ints:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.common.arrays import Mask
-from kerbitat.cluster.job.layout import AXES, ORDERS, RECOMPUTE, SHARD_GRADIENTS, SHARD_OPTIMIZER, Layout
-from kerbitat.cluster.job.stages import blocks_by_kind_of_stage
-from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.job.layout import AXES, DISPATCHERS, ORDERS, RECOMPUTE, SHARD_GRADIENTS, SHARD_OPTIMIZER, Layout
+from kerbitat.cluster.step.rows import Mask
+from kerbitat.configs import MAX_LAYERS
 from kerbitat.cost.costs import Ints
+
+NOT_GIVEN = MAX_LAYERS + 1
 
 
 def _axes_of(order: str) -> list[int]:
@@ -28,7 +29,9 @@ class InDomain(NamedTuple):
     pp: Ints
     tp_row: Ints
     tp_column: Ints
+    tp_expert: Ints
     ep: Ints
+    expert_replicas: Ints
 
 
 class LayoutArrays(NamedTuple):
@@ -44,15 +47,17 @@ class LayoutArrays(NamedTuple):
     micro_batch: Ints
     interleave: Ints
     ring: Ints
-    first_blocks: Ints  # on each kind of stage
-    middle_blocks: Ints
-    last_blocks: Ints
+    first_stage_layers: Ints  # or NOT_GIVEN
+    last_stage_layers: Ints
+    expert_tp: Ints
+    dispatcher: Ints
     sequence_parallel: Ints
     # The options: any values go with any split.
     tp_overlap: Ints
     dp_overlap: Ints
     zero: Ints
     recompute: Ints
+    ep_overlap: Ints
     order: Ints
 
     def take(self, rows: Ints | Mask) -> "LayoutArrays":
@@ -65,6 +70,10 @@ class LayoutArrays(NamedTuple):
     @property
     def replicas(self) -> Ints:
         return self.dp * self.cp
+
+    @property
+    def expert_replicas(self) -> Ints:
+        return self.replicas * self.tp // (self.ep * self.expert_tp)
 
     @property
     def tp_columns(self) -> Ints:
@@ -86,6 +95,11 @@ class LayoutArrays(NamedTuple):
         """Frameworks can overlap a gather or a scatter with its matmul, but not an all-reduce."""
         return (self.sequence_parallel > 0) | (self.tp_rows > 1)
 
+    @property
+    def ep_can_overlap(self) -> Mask:
+        """It needs another micro-batch's work, which the plain 1F1B schedule does not have at hand."""
+        return (self.ep > 1) & ((self.pp == 1) | (self.interleave > 1))
+
     def in_domain(self, gpus_per_domain: int) -> InDomain:
         """The innermost axis takes as much of a domain as it can fill evenly, and the next one shares what is left."""
         degrees = np.stack([getattr(self, axis) for axis in AXES])  # [axes, N]
@@ -97,12 +111,22 @@ class LayoutArrays(NamedTuple):
             room //= inside[axis, rows]
         tp, cp, dp, pp = inside
         tp_row = np.gcd(self.tp_columns, tp)
-        return InDomain(tp, cp, dp, pp, tp_row=tp_row, tp_column=tp // tp_row, ep=np.gcd(self.ep, dp * cp))
+        # The experts fill the same GPUs in their own order.
+        tp_expert = np.gcd(self.expert_tp, tp * cp * dp)
+        ep = np.gcd(self.ep, tp * cp * dp // tp_expert)
+        expert_replicas = tp * cp * dp // (tp_expert * ep)
+        return InDomain(tp, cp, dp, pp, tp_row, tp // tp_row, tp_expert, ep, expert_replicas)
+
+    def pipeline(self, row: int) -> Layout:
+        """The keys of one layout that say how the model is cut into stages."""
+        ends = [int(self.first_stage_layers[row]), int(self.last_stage_layers[row])]
+        first, last = (None if count == NOT_GIVEN else count for count in ends)
+        pp = int(self.pp[row])
+        return Layout(pp=pp, interleave=int(self.interleave[row]), first_stage_layers=first, last_stage_layers=last)
 
 
-def split_row(job: Job, layout: Layout) -> list[int]:
+def split_row(layout: Layout) -> list[int]:
     """One layout's values for the first fields of LayoutArrays: those of the split."""
-    blocks = blocks_by_kind_of_stage(job.model.layers, layout)
     return [
         layout.dp,
         layout.tp,
@@ -113,9 +137,10 @@ def split_row(job: Job, layout: Layout) -> list[int]:
         layout.micro_batch,
         layout.interleave,
         layout.cp_mode == "ring",
-        blocks.first,
-        blocks.middle,
-        blocks.last,
+        NOT_GIVEN if layout.first_stage_layers is None else layout.first_stage_layers,
+        NOT_GIVEN if layout.last_stage_layers is None else layout.last_stage_layers,
+        layout.expert_tp,
+        DISPATCHERS.index(layout.dispatcher),
         layout.sequence_parallel,
     ]
 
@@ -126,10 +151,11 @@ def _options_row(layout: Layout) -> list[int]:
         layout.dp_overlap,
         layout.zero,
         RECOMPUTE.index(layout.recompute),
+        layout.ep_overlap,
         ORDERS.index(layout.order),
     ]
 
 
-def arrays_of(job: Job, layouts: Sequence[Layout]) -> LayoutArrays:
-    rows = [split_row(job, layout) + _options_row(layout) for layout in layouts]
+def arrays_of(layouts: Sequence[Layout]) -> LayoutArrays:
+    rows = [split_row(layout) + _options_row(layout) for layout in layouts]
     return LayoutArrays(*np.array(rows, dtype=np.int64).T)

@@ -8,6 +8,10 @@ For a stage with P parameters on each GPU, and r replicas of them, in bytes:
     2      2 P                    4 P / r + unreduced     12 P / r
     3      2 × those gathered     4 P / r + unreduced     12 P / r
 
+Up to ZeRO 1, gradients that are reduced in 16 bits are also kept in 16, and the optimizer has its own fp32 copy: 2 P
+and 16 P. Without ZeRO, FP8 keeps each of its weights twice more, as it is and transposed. With it, these two copies take
+the place of the 16-bit one.
+
     activations = Σ over the stage's sections of (micro-batches in flight × the bytes that one of them stores)
     temporaries = the most that any of its sections needs for a backward pass: what it recomputes, and one scratch
 
@@ -22,16 +26,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.job.layout import SHARD_GRADIENTS, SHARD_OPTIMIZER, SHARD_WEIGHTS
+from kerbitat.cluster.job.layout import SHARD_GRADIENTS, SHARD_NOTHING, SHARD_OPTIMIZER, SHARD_WEIGHTS
+from kerbitat.cluster.layers.kernels import FLOAT_BYTES, HALF_BYTES
+from kerbitat.cluster.layers.whole_model import BLOCKS, HEAD
 from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, STAGE_KINDS, Candidates, sum_by_stage
 from kerbitat.cluster.step.layer_table import RECOMPUTE_FULL, LayerTable
-from kerbitat.cluster.transformer.kernels import FLOAT_BYTES, HALF_BYTES
-from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING, HEAD, SECTIONS
-from kerbitat.cost.costs import Floats
+from kerbitat.cost.costs import Floats, Ints
 
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")
-GRADIENT_BYTES = FLOAT_BYTES  # they add up in fp32
-OPTIMIZER_BYTES = 3 * FLOAT_BYTES  # fp32 weights and two moments
+_OPTIMIZER_BYTES = 3 * FLOAT_BYTES  # fp32 weights and two moments
+_FP8_COPIES_BYTES = 2
 _GATHERED_BLOCKS = 2  # under FSDP: the block at work, and the next
 
 
@@ -67,22 +71,33 @@ def memory_of(candidates: Candidates) -> Floats:
     return np.round(by_stage[np.arange(len(by_stage)), fullest])
 
 
+def gradient_bytes(candidates: Candidates) -> Ints:
+    """[N]: in which each adds up."""
+    in_fp32 = candidates.job.training.reduce_in_fp32 | (candidates.layouts.zero >= SHARD_GRADIENTS)
+    return np.where(in_fp32, FLOAT_BYTES, HALF_BYTES)
+
+
 def _model_state(candidates: Candidates) -> _ModelState:
     counts = candidates.section_counts
     section_parameters = candidates.parameters.sum(-1)  # [N, sections]
     whole = sum_by_stage(counts, section_parameters)
     sharded = sum_by_stage(counts, candidates.sharded_parameters.sum(-1))
     # FSDP shards the fp32 weights. Its 16-bit ones exist only for the embedding, the head and a few blocks.
-    gathered = sum_by_stage(np.minimum(counts, _GATHERED_BLOCKS), section_parameters)
+    held = (counts > 0) * section_parameters[:, None]
+    gathered_blocks = np.minimum(counts[..., BLOCKS].sum(-1), _GATHERED_BLOCKS) * held[..., BLOCKS].max(-1)
+    gathered = held.sum(-1) - held[..., BLOCKS].sum(-1) + gathered_blocks
     # One section's gradients are whole until they have been scattered.
-    largest_section = ((counts > 0) * section_parameters[:, None]).max(-1)
-    unreduced = np.minimum(whole - sharded, largest_section)
+    unreduced = np.minimum(whole - sharded, held.max(-1))
 
     zero = candidates.layouts.effective_zero[:, None]
+    in_fp8 = sum_by_stage(counts, candidates.table.fp8_parameters[candidates.shard])
+    fp8_copies = _FP8_COPIES_BYTES * in_fp8 * (candidates.layouts.zero == SHARD_NOTHING)[:, None]
+    per_gradient = gradient_bytes(candidates)[:, None]
+    per_update = _OPTIMIZER_BYTES + FLOAT_BYTES * (per_gradient < FLOAT_BYTES)
     return _ModelState(
-        weights=HALF_BYTES * np.where(zero == SHARD_WEIGHTS, gathered, whole),
-        gradients=GRADIENT_BYTES * np.where(zero >= SHARD_GRADIENTS, sharded + unreduced, whole),
-        optimizer=OPTIMIZER_BYTES * np.where(zero >= SHARD_OPTIMIZER, sharded, whole),
+        weights=HALF_BYTES * np.where(zero == SHARD_WEIGHTS, gathered, whole) + fp8_copies,
+        gradients=per_gradient * np.where(zero >= SHARD_GRADIENTS, sharded + unreduced, whole),
+        optimizer=per_update * np.where(zero >= SHARD_OPTIMIZER, sharded, whole),
     )
 
 
@@ -92,7 +107,8 @@ def _micro_batch(table: LayerTable, hidden: int) -> _MicroBatch:
     stored = table.sum_by_section(needed * ~table.recomputed)
     remade = table.sum_by_section(needed * table.recomputed)
     # A block that is recomputed whole keeps only its input.
-    stored[:, BLOCK, RECOMPUTE_FULL] = [shard.between(hidden).elements * HALF_BYTES for shard in table.shards]
+    input_bytes = np.array([shard.between(hidden).elements * HALF_BYTES for shard in table.shards])
+    stored[:, BLOCKS, RECOMPUTE_FULL] = input_bytes[:, None]
 
     scratch = table.of_slots("scratch_bytes")
     scratch = np.where(np.isnan(scratch), made, scratch)
@@ -112,10 +128,10 @@ def _in_flight(candidates: Candidates) -> Floats:
     chunks = layouts.interleave[:, None]
     plain = later + 1
     interleaved = (2 * later + (chunks - 1) * pp + 1) / chunks
-    on_stage = np.minimum(candidates.micro_batches[:, None], np.where(chunks > 1, interleaved, plain))
+    # To have one micro-batch's forward pass beside another's backward pass, one more chunk runs ahead.
+    ahead = candidates.overlaps_experts[:, None] * (chunks > 1) / chunks
+    on_stage = np.minimum(candidates.micro_batches[:, None], np.where(chunks > 1, interleaved, plain) + ahead)
 
-    in_flight = np.empty((*on_stage.shape, len(SECTIONS)))
-    in_flight[..., EMBEDDING] = on_stage
-    in_flight[..., BLOCK] = on_stage
+    in_flight = np.repeat(on_stage[..., None], candidates.table.sections, axis=-1)
     in_flight[..., HEAD] = 1  # its backward pass follows at once
     return in_flight

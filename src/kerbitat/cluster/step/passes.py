@@ -7,6 +7,8 @@ they last:
 
     hidden  = min(overlapped collectives, kernels)
     exposed = all collectives - hidden
+
+With `ep_overlap`, the experts' tokens travel beside another micro-batch, so their window is a whole section's kernels.
 """
 
 from collections.abc import Sequence
@@ -14,12 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kerbitat.cluster.layers.experts import DISPATCH
+from kerbitat.cluster.layers.kernels import ARITHMETIC_KINDS, KINDS
+from kerbitat.cluster.layers.layer import GROUPS, Layer, backward_kernels, forward_kernels
 from kerbitat.cluster.step.candidates import Candidates
-from kerbitat.cluster.step.op_times import OpTimes
-from kerbitat.cluster.transformer.kernels import ARITHMETIC_KINDS, KINDS
-from kerbitat.cluster.transformer.layer import GROUPS, Layer
-from kerbitat.cluster.transformer.whole_model import backward_kernels, forward_kernels
-from kerbitat.cost.collectives import COLLECTIVES, collective_us, wire_share
+from kerbitat.cluster.step.rows import Mask
+from kerbitat.cost.collectives import COLLECTIVES, collective_us, dispatch_us, wire_share
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.record import Call
 
@@ -28,6 +30,7 @@ FORWARD, BACKWARD = DIRECTIONS
 
 # The kinds of parallelism whose traffic is inside layers. A grid's rows and columns count as "tp".
 LINKS = ("tp", "cp", "ep")
+EXPERT_LINK = LINKS.index("ep")
 _LINK_OF_GROUP = np.array([LINKS.index(group.partition("_")[0]) for group in GROUPS])
 
 # Where each quantity stands in a pass.
@@ -37,7 +40,11 @@ MEMORY_US = KERNEL_US.stop  # the part of the kernels' time that moving data tak
 LAUNCHES = MEMORY_US + 1
 FLOPS = LAUNCHES + 1
 MOVED_BYTES = FLOPS + 1
-COLLECTIVE_CALLS = MOVED_BYTES + 1
+# The next four count only what no CUDA graph holds.
+HOST_LAUNCHES = MOVED_BYTES + 1
+EXPERT_MATRICES = HOST_LAUNCHES + 1  # in grouped matmuls
+DISPATCHES = EXPERT_MATRICES + 1
+COLLECTIVE_CALLS = DISPATCHES + 1
 EXPOSED_US = slice(COLLECTIVE_CALLS + 1, COLLECTIVE_CALLS + 1 + len(LINKS))  # by link, as are the next two
 HIDDEN_US = slice(EXPOSED_US.stop, EXPOSED_US.stop + len(LINKS))
 SENT_BYTES = slice(HIDDEN_US.stop, HIDDEN_US.stop + len(LINKS))
@@ -46,9 +53,10 @@ QUANTITIES = SENT_BYTES.stop
 TINY_US = 1e-9  # stands in for a time of zero in a divisor
 
 # An Exchange as a record. `collective` and `group` are indices into their lists.
-_EXCHANGE = np.dtype(
-    [("count", float), ("nbytes", float), ("collective", int), ("group", int), ("direction", int), ("overlapped", bool)]
-)
+_EXCHANGE = np.dtype([
+    ("count", float), ("nbytes", float), ("collective", int), ("group", int), ("direction", int), ("overlapped", bool),
+    ("copies", int),
+])  # fmt: skip
 
 
 class _UsedLayers(NamedTuple):
@@ -59,16 +67,17 @@ class _UsedLayers(NamedTuple):
 def passes_of(candidates: Candidates) -> Floats:
     """[N, slots, directions, QUANTITIES]."""
     used = _used_layers(candidates, candidates.shard)
-    passes = _kernel_passes(used.layers, candidates.op_times)[used.layer_index]
+    passes = _kernel_passes(used.layers, candidates)[used.layer_index]
     _add_exchanges(passes, used, candidates)
     _expose_what_outlasts_the_kernels(passes)
+    _hide_expert_traffic(passes, candidates)
     return passes
 
 
 def passes_without_traffic(candidates: Candidates, shards: Ints) -> Floats:
     """[shards, slots, directions, QUANTITIES] for some rows of the layer table."""
     used = _used_layers(candidates, shards)
-    return _kernel_passes(used.layers, candidates.op_times)[used.layer_index]
+    return _kernel_passes(used.layers, candidates)[used.layer_index]
 
 
 def _used_layers(candidates: Candidates, shards: Ints) -> _UsedLayers:
@@ -78,30 +87,34 @@ def _used_layers(candidates: Candidates, shards: Ints) -> _UsedLayers:
     return _UsedLayers(layers, renumbered.reshape(in_table.shape))
 
 
-def _kernel_passes(layers: Sequence[Layer], op_times: OpTimes) -> Floats:
+def _kernel_passes(layers: Sequence[Layer], candidates: Candidates) -> Floats:
     """[layers, directions, QUANTITIES]."""
     all_passes = []
     for layer in layers:
         all_passes += [forward_kernels(layer), backward_kernels(layer)]
 
     index_of_call: dict[Call, int] = {}
-    # These four have an item for each kernel of each pass.
+    # These have an item for each kernel of each pass.
     pass_indices = []
     call_indices = []
     kinds = []
     run_counts = []
+    matrices = []
+    routed = []
     for pass_index, kernels in enumerate(all_passes):
         for kernel in kernels:
             pass_indices.append(pass_index)
             call_indices.append(index_of_call.setdefault(kernel.call, len(index_of_call)))
             kinds.append(KINDS.index(kernel.kind))
             run_counts.append(kernel.runs)
+            matrices.append(kernel.matrices)
+            routed.append(kernel.is_routed)
     owner = np.array(pass_indices)
     call = np.array(call_indices)
     kind = np.array(kinds)
     runs = np.array(run_counts, dtype=float)
 
-    costs = op_times.of(list(index_of_call))
+    costs = candidates.op_times.of(list(index_of_call))
     time_us = costs.time_us[call]
     # A kernel with no arithmetic to speak of is all data movement, whether DRAM or its SMs set the pace.
     memory_us = time_us * np.where(kind < len(ARITHMETIC_KINDS), costs.memory_share[call], 1.0)
@@ -112,7 +125,19 @@ def _kernel_passes(layers: Sequence[Layer], op_times: OpTimes) -> Floats:
     np.add.at(passes[:, LAUNCHES], owner, runs)
     np.add.at(passes[:, FLOPS], owner, runs * costs.flops[call])
     np.add.at(passes[:, MOVED_BYTES], owner, runs * costs.nbytes[call])
-    return passes.reshape(len(layers), len(DIRECTIONS), QUANTITIES)
+    launched = runs * _is_outside_graphs(np.array(routed), candidates)
+    np.add.at(passes[:, HOST_LAUNCHES], owner, launched)
+    np.add.at(passes[:, EXPERT_MATRICES], owner, launched * (np.array(matrices) - 1))
+
+    passes = passes.reshape(len(layers), len(DIRECTIONS), QUANTITIES)
+    dispatches = np.array([layer.name.endswith(DISPATCH) for layer in layers])
+    passes[:, :, DISPATCHES] = (dispatches & _is_outside_graphs(dispatches, candidates))[:, None]
+    return passes
+
+
+def _is_outside_graphs(is_routed: Mask, candidates: Candidates) -> Mask:
+    graphs = candidates.job.training.cuda_graphs
+    return is_routed if graphs == "partial" else np.full(len(is_routed), graphs == "none")
 
 
 def _exchange_records(layers: Sequence[Layer]) -> np.ndarray:
@@ -128,6 +153,7 @@ def _exchange_records(layers: Sequence[Layer]) -> np.ndarray:
                 GROUPS.index(exchange.group),
                 BACKWARD if exchange.backward else FORWARD,
                 bool(exchange.overlapped),
+                exchange.copies,
             )
     return records
 
@@ -148,6 +174,7 @@ def _add_exchanges(passes: Floats, used: _UsedLayers, candidates: Candidates) ->
         "tp": layouts.tp,
         "tp_row": layouts.tp_columns,  # a row has one GPU in each column
         "tp_column": layouts.tp_rows,
+        "tp_expert": layouts.expert_tp,
         "cp": layouts.cp,
         "ep": layouts.ep,
     }
@@ -162,14 +189,21 @@ def _add_exchanges(passes: Floats, used: _UsedLayers, candidates: Candidates) ->
         own = exchanges["collective"] == collective
         time_us[own] = count[own] * collective_us(name, nbytes[own], gpus[own], cluster.fabric, per_domain[own])
         sent_bytes[own] = count[own] * nbytes[own] * wire_share(name, gpus[own])
+    once = (exchanges["copies"] > 1) & (exchanges["collective"] == COLLECTIVES.index("all_to_all"))
+    if once.any():
+        sent = dispatch_us(nbytes[once], exchanges["copies"][once], gpus[once], cluster.fabric, per_domain[once])
+        time_us[once] = count[once] * sent.time_us
+        sent_bytes[once] = count[once] * sent.nbytes
 
     link = _LINK_OF_GROUP[group]
     overlaps_tp = (layouts.tp_overlap > 0) & layouts.tp_can_overlap
-    overlapped = exchanges["overlapped"] | (overlaps_tp[layout] & (link == LINKS.index("tp")))
+    is_in_dispatcher = (group == GROUPS.index("tp_expert")) | (link == EXPERT_LINK)
+    overlapped = exchanges["overlapped"] | (overlaps_tp[layout] & (link == LINKS.index("tp")) & ~is_in_dispatcher)
     time_column = np.where(overlapped, HIDDEN_US.start, EXPOSED_US.start) + link
     np.add.at(passes, (layout, slot, direction, time_column), time_us)
     np.add.at(passes, (layout, slot, direction, SENT_BYTES.start + link), sent_bytes)
-    np.add.at(passes[..., COLLECTIVE_CALLS], (layout, slot, direction), count * (gpus > 1))
+    calls = count * (gpus > 1) * _is_outside_graphs(is_in_dispatcher, candidates)
+    np.add.at(passes[..., COLLECTIVE_CALLS], (layout, slot, direction), calls)
 
 
 def _expose_what_outlasts_the_kernels(passes: Floats) -> None:
@@ -179,3 +213,16 @@ def _expose_what_outlasts_the_kernels(passes: Floats) -> None:
     exposed_share = np.maximum(0, 1 - kernel_us / np.maximum(overlapped_us, TINY_US))
     passes[..., EXPOSED_US] += passes[..., HIDDEN_US] * exposed_share
     passes[..., HIDDEN_US] *= 1 - exposed_share
+
+
+def _hide_expert_traffic(passes: Floats, candidates: Candidates) -> None:
+    """In place."""
+    rows = np.flatnonzero(candidates.overlaps_experts)
+    in_section = candidates.table.in_section[candidates.shard[rows]]  # [rows, slots, sections]
+    exposed_us = passes[rows, :, :, EXPOSED_US.start + EXPERT_LINK]  # [rows, slots, directions]
+    kernel_us = passes[rows, :, :, KERNEL_US].sum(-1)
+    window_us, traffic_us = (np.einsum("nwd,nws->ns", time_us, in_section) for time_us in (kernel_us, exposed_us))
+    share_by_section = np.minimum(1, window_us / np.maximum(traffic_us, TINY_US))
+    hidden_us = exposed_us * np.einsum("ns,nws->nw", share_by_section, in_section)[..., None]
+    passes[rows, :, :, EXPOSED_US.start + EXPERT_LINK] -= hidden_us
+    passes[rows, :, :, HIDDEN_US.start + EXPERT_LINK] += hidden_us

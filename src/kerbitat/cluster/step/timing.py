@@ -27,13 +27,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates
+from kerbitat.cluster.job.layout import DISPATCHERS
+from kerbitat.cluster.layers.kernels import KINDS
+from kerbitat.cluster.layers.whole_model import BLOCKS, EMBEDDING, FIRST_BLOCK, section_counts_of
+from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates, sum_by_stage
 from kerbitat.cluster.step.passes import (
     BACKWARD,
     COLLECTIVE_CALLS,
+    DISPATCHES,
+    EXPERT_LINK,
+    EXPERT_MATRICES,
     EXPOSED_US,
     FORWARD,
     HIDDEN_US,
+    HOST_LAUNCHES,
     KERNEL_US,
     LAUNCHES,
     MEMORY_US,
@@ -41,8 +48,6 @@ from kerbitat.cluster.step.passes import (
     passes_without_traffic,
 )
 from kerbitat.cluster.step.workload import REPEATED_FORWARD, Workload, long_run_traits
-from kerbitat.cluster.transformer.kernels import KINDS
-from kerbitat.cluster.transformer.whole_model import BLOCK, EMBEDDING
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.cost.training_runs import Constants, straggler_share
 
@@ -53,6 +58,12 @@ CAUSES = (*_LAYER_CAUSES, "pipeline_sends", "pipeline_bubble", "data_parallel", 
 # FlashAttention stays too far below the newer GPUs' peaks to reach that limit, as do the kinds after it.
 _THROTTLED = slice(0, KINDS.index("flash_attention"))
 _UNTHROTTLED = slice(_THROTTLED.stop, len(KINDS))
+_HOST_WORK = {
+    "launch_us": HOST_LAUNCHES,
+    "call_us": COLLECTIVE_CALLS,
+    "expert_us": EXPERT_MATRICES,
+    "routing_us": DISPATCHES,
+}
 
 
 class Timing(NamedTuple):
@@ -94,13 +105,13 @@ def timing_of(workload: Workload, constants: Constants) -> Timing:
     micro_batches = workload.micro_batches
 
     layer_causes_us = np.einsum("ns,nsc->nc", workload.section_counts[on_slowest], sections.by_cause_us)
-    block_us = sections.by_direction_us[:, BLOCK].sum(-1)
+    section_us = sections.by_direction_us.sum(-1)
     gradient_sync_us = _gradient_sync_delay_us(workload, layers_us[on_slowest], constants)
     causes_us = np.column_stack(
         [
             micro_batches[:, None] * layer_causes_us,
             micro_batches * sends_us[on_slowest].sum(-1),  # pipeline_sends
-            _bubble_us(workload, stage_us, block_us),  # pipeline_bubble
+            _bubble_us(workload, stage_us, section_us),  # pipeline_bubble
             micro_batches * fsdp_us[on_slowest].sum(-1) + gradient_sync_us,  # data_parallel
             constants["streaming"] * workload.optimizer_us,  # optimizer
         ]
@@ -109,8 +120,8 @@ def timing_of(workload: Workload, constants: Constants) -> Timing:
     return Timing(np.column_stack([causes_us, stragglers_us]), slowest, sections.by_direction_us, fsdp_us + sends_us)
 
 
-def busy_of(passes: Floats, gpu_traits: Floats, constants: Constants) -> Busy:
-    """`passes` is [..., QUANTITIES], and `gpu_traits` are from `long_run_traits`."""
+def busy_of(passes: Floats, gpu_traits: Floats, dispatcher: Ints, constants: Constants) -> Busy:
+    """`passes` is [..., QUANTITIES], `gpu_traits` are from `long_run_traits`, and `dispatcher` is [...]."""
     alone_us = passes[..., KERNEL_US]
     factors = np.array([constants[kind] for kind in KINDS])
     throttling = np.exp(gpu_traits @ np.array([constants["throttling"], np.log(constants["blackwell"])]))
@@ -119,18 +130,20 @@ def busy_of(passes: Floats, gpu_traits: Floats, constants: Constants) -> Busy:
     kernel_us += constants["gap_us"] * passes[..., LAUNCHES]
     memory_us = kernel_us * passes[..., MEMORY_US] / np.maximum(alone_us.sum(-1), TINY_US)
     links_us = constants["collective"] * passes[..., EXPOSED_US] + constants["hidden_share"] * passes[..., HIDDEN_US]
+    links_us[..., EXPERT_LINK] *= np.array([constants[name] for name in DISPATCHERS])[dispatcher]
     return Busy(kernel_us - memory_us, memory_us, links_us)
 
 
 def _section_times(workload: Workload, constants: Constants) -> _SectionTimes:
     # Times are [variants, sections, directions and REPEATED_FORWARD] here.
     passes = workload.section_passes
-    busy = busy_of(passes, workload.long_run_traits[:, None, None], constants)
+    busy = busy_of(passes, workload.long_run_traits[:, None, None], workload.dispatcher[:, None, None], constants)
     kernel_us = busy.compute_us + busy.memory_us
     busy_us = kernel_us + busy.links_us.sum(-1)
-    host_us = constants["launch_us"] * passes[..., LAUNCHES] + constants["call_us"] * passes[..., COLLECTIVE_CALLS]
+    host_us = sum(constants[name] * passes[..., quantity] for name, quantity in _HOST_WORK.items())
     host_us /= workload.host_speed[:, None, None]
     pass_us = _smooth_maximum(busy_us, host_us, 1 + constants["sharpness"])
+    pass_us += constants["sync_us"] * passes[..., DISPATCHES] / workload.host_speed[:, None, None]
 
     compute = busy.compute_us[..., FORWARD] + busy.compute_us[..., BACKWARD]
     memory = busy.memory_us[..., FORWARD] + busy.memory_us[..., BACKWARD]
@@ -170,7 +183,7 @@ def _fsdp_delay_us(workload: Workload, layers_us: Floats, constants: Constants) 
     traffic_us[..., BACKWARD] += traffic_us[..., FORWARD]  # the backward pass gathers again
 
     # Nothing can hide the first gathers or the last scatters: those of the embedding and of one block.
-    opening = [EMBEDDING, BLOCK]
+    opening = [EMBEDDING, FIRST_BLOCK]
     exposed_us = np.minimum(counts[..., opening], 1) @ section_us[:, opening]
     window_us = layers_us[with_fsdp] * workload.dp_overlap[with_fsdp, None, None]
     rest_us = _overlapped_delay_us(traffic_us - exposed_us, window_us, constants)
@@ -183,8 +196,8 @@ def _fsdp_delay_us(workload: Workload, layers_us: Floats, constants: Constants) 
 def _send_delay_us(workload: Workload, layers_us: Floats, constants: Constants) -> Floats:
     """[N, stage kinds, directions] in each micro-batch. Each chunk sends once in each direction."""
     traffic_us = workload.interleave * workload.send_us
-    # Only an interleaved schedule has other work to do meanwhile.
-    overlaps = (workload.interleave > 1) & (workload.dp_overlap > 0)
+    # Only an interleaved schedule has other work to do meanwhile. With two stages, Megatron-LM has to overlap.
+    overlaps = (workload.interleave > 1) & ((workload.dp_overlap > 0) | (workload.pp == 2))
     return _overlapped_delay_us(traffic_us[:, None, None], layers_us * overlaps[:, None, None], constants)
 
 
@@ -203,15 +216,16 @@ def _gradient_sync_delay_us(workload: Workload, layers_us: Floats, constants: Co
     return delay_us.sum(-1) + constants["collective"] * workload.tied_us
 
 
-def _bubble_us(workload: Workload, stage_us: Floats, block_us: Floats) -> Floats:
-    """[N]. `stage_us` is [N, stage kinds] and `block_us` is [N], both for one micro-batch."""
+def _bubble_us(workload: Workload, stage_us: Floats, section_us: Floats) -> Floats:
+    """[N]. `stage_us` is [N, stage kinds] and `section_us` is [N, sections], both for one micro-batch."""
 
     def over_all_stages(by_kind: Floats) -> Floats:
-        return by_kind[:, FIRST] + by_kind[:, LAST] + (workload.pp - 2) * by_kind[:, MIDDLE]
+        middle_stages = (workload.pp - 2).reshape(-1, *[1] * (by_kind.ndim - 2))
+        return by_kind[:, FIRST] + by_kind[:, LAST] + middle_stages * by_kind[:, MIDDLE]
 
-    # That takes every middle stage as the fullest one, which may count more blocks than the model has.
-    surplus_blocks = over_all_stages(workload.section_counts[..., BLOCK]) - workload.layers
-    all_stages_us = over_all_stages(stage_us) - surplus_blocks * block_us
+    # That takes every middle stage as the fullest one, which may count other blocks than the model has.
+    surplus = over_all_stages(workload.section_counts) - workload.model_counts
+    all_stages_us = over_all_stages(stage_us) - (surplus * section_us).sum(-1)
     other_stages_us = all_stages_us - stage_us.max(-1)
     return np.where(workload.pp > 1, other_stages_us / workload.interleave, 0)
 
@@ -222,16 +236,13 @@ def lower_bound_us(candidates: Candidates, constants: Constants) -> Floats:
     table = candidates.table
     shards, shard_of_layout = np.unique(candidates.shard, return_inverse=True)
     passes = passes_without_traffic(candidates, shards)
-    busy = busy_of(passes, long_run_traits(candidates.job.cluster.gpu), constants)
-    in_block = table.section[shards] == BLOCK
-    kernel_us = (busy.compute_us + busy.memory_us) * in_block[..., None]  # [shards, slots, directions]
-    once_us = kernel_us.sum(axis=(1, 2))
-    repeated_us = (kernel_us[..., FORWARD, None] * table.recomputed[shards]).sum(axis=1)  # [shards, ways]
-    block_us = (once_us[:, None] + repeated_us)[shard_of_layout, layouts.recompute]
+    busy = busy_of(passes, long_run_traits(candidates.job.cluster.gpu), np.array(0), constants)
+    kernel_us = busy.compute_us + busy.memory_us  # [shards, slots, directions]
+    with_repeats_us = kernel_us.sum(-1, keepdims=True) + kernel_us[..., FORWARD, None] * table.recomputed[shards]
+    section_us = np.einsum("swc,swr->src", table.in_section[shards], with_repeats_us)  # [shards, ways, sections]
+    block_us = section_us[shard_of_layout, layouts.recompute, BLOCKS]
 
-    middle_blocks = layouts.middle_blocks * (layouts.pp > 2)
-    fullest = np.maximum(np.maximum(layouts.first_blocks, layouts.last_blocks), middle_blocks)
-    # The pipeline's formula, counted in blocks: m × fullest + (layers - fullest) / v.
-    chunks = layouts.interleave
-    blocks = (candidates.micro_batches - 1 / chunks) * fullest + candidates.job.model.layers / chunks
-    return blocks * block_us
+    # The pipeline's formula: m × fullest + (all - fullest) / v.
+    fullest_us = sum_by_stage(candidates.section_counts[..., BLOCKS], block_us).max(-1)
+    all_us = block_us @ section_counts_of(candidates.job.model)[BLOCKS]
+    return candidates.micro_batches * fullest_us + (all_us - fullest_us) / layouts.interleave

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.common.arrays import Mask
 from kerbitat.cluster.job.layout import SHARD_GRADIENTS, SHARD_NOTHING, SHARD_OPTIMIZER, SHARD_WEIGHTS
+from kerbitat.cluster.layers.kernels import FLOAT_BYTES, HALF_BYTES
 from kerbitat.cluster.step.candidates import Candidates
 from kerbitat.cluster.step.layer_table import DENSE
 from kerbitat.cluster.step.layout_arrays import InDomain
-from kerbitat.cluster.transformer.kernels import FLOAT_BYTES, HALF_BYTES
+from kerbitat.cluster.step.rows import Mask
 from kerbitat.cost.collectives import collective_us, wire_share
 from kerbitat.cost.costs import Floats
 
@@ -49,8 +49,7 @@ class PipelineTraffic(NamedTuple):
 def replica_traffic(candidates: Candidates, in_domain: InDomain) -> ReplicaTraffic:
     zero = candidates.layouts.effective_zero
     gradient_bytes = _sent_gradient_bytes(candidates)
-    replicas_in_domain = in_domain.dp * in_domain.cp
-    per_domain = np.stack([replicas_in_domain, replicas_in_domain // in_domain.ep], axis=-1)  # [N, DENSE and EXPERT]
+    per_domain = np.stack([in_domain.dp * in_domain.cp, in_domain.expert_replicas], axis=-1)  # [N, DENSE and EXPERT]
 
     def time_us(collective: str, nbytes: Floats, wanted: Mask) -> Floats:
         """From [N, buffers, DENSE and EXPERT] to [N, buffers], with 0 for the layouts that are not `wanted`.

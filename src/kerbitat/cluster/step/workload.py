@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.common.arrays import group_rows
 from kerbitat.cluster.job.layout import RECOMPUTE, SHARD_GRADIENTS, SHARD_OPTIMIZER
+from kerbitat.cluster.layers.kernels import FLOAT_COPY_BYTES, elementwise
+from kerbitat.cluster.layers.whole_model import section_counts_of
 from kerbitat.cluster.step.candidates import Candidates, sum_by_stage
-from kerbitat.cluster.step.memory import GRADIENT_BYTES
+from kerbitat.cluster.step.memory import gradient_bytes
 from kerbitat.cluster.step.passes import BACKWARD, FORWARD, passes_of
+from kerbitat.cluster.step.rows import group_rows
 from kerbitat.cluster.step.traffic import pipeline_traffic, replica_traffic
-from kerbitat.cluster.transformer.kernels import FLOAT_COPY_BYTES, elementwise
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.gpus import Gpu
 
@@ -38,9 +39,10 @@ class Workload(NamedTuple):
     section_passes: Floats  # [variants, sections, directions and REPEATED_FORWARD, QUANTITIES] for one micro-batch
     host_speed: Floats  # [variants]
     long_run_traits: Floats  # [variants, 2]
+    dispatcher: Ints  # [variants]
     variant: Ints
     gpus: Ints
-    layers: Ints
+    model_counts: Floats  # [N, sections] in the whole model
     pp: Ints
     interleave: Ints
     micro_batches: Ints
@@ -62,6 +64,7 @@ class Workload(NamedTuple):
 
 class _Variants(NamedTuple):
     section_passes: Floats  # as in Workload
+    dispatcher: Ints
     of_layout: Ints  # [N]
 
 
@@ -80,14 +83,14 @@ def workload_of(candidates: Candidates) -> Workload:
     variants = _variants(candidates)
     variant_count = len(variants.section_passes)
 
-    # What lies outside the layers depends on neither recomputation nor interleaving, so many layouts share it.
+    # What lies outside the layers does not depend on recomputation, so many layouts share it.
     alike = group_rows(
         candidates.shard,
         layouts.dp,
         layouts.pp,
-        layouts.first_blocks,
-        layouts.middle_blocks,
-        layouts.last_blocks,
+        layouts.interleave,
+        layouts.first_stage_layers,
+        layouts.last_stage_layers,
         layouts.zero,
         layouts.order,
         layouts.dp_overlap,
@@ -104,9 +107,10 @@ def workload_of(candidates: Candidates) -> Workload:
         section_passes=variants.section_passes,
         host_speed=np.full(variant_count, cluster.host_speed),
         long_run_traits=np.tile(long_run_traits(cluster.gpu), (variant_count, 1)),
+        dispatcher=variants.dispatcher,
         variant=variants.of_layout,
         gpus=layouts.dp * layouts.tp * layouts.cp * layouts.pp,
-        layers=np.full(layouts.size, candidates.job.model.layers),
+        model_counts=np.tile(np.array(section_counts_of(candidates.job.model), float), (layouts.size, 1)),
         pp=layouts.pp,
         interleave=layouts.interleave,
         micro_batches=candidates.micro_batches,
@@ -130,7 +134,14 @@ def _variants(candidates: Candidates) -> _Variants:
     layouts = candidates.layouts
     in_domain = layouts.in_domain(candidates.job.cluster.per_domain)
     alike = group_rows(
-        candidates.shard, in_domain.tp, in_domain.cp, in_domain.ep, layouts.tp_overlap, layouts.sequence_parallel
+        candidates.shard,
+        in_domain.tp,
+        in_domain.cp,
+        in_domain.tp_expert,
+        in_domain.ep,
+        layouts.tp_overlap,
+        layouts.sequence_parallel,
+        candidates.overlaps_experts,
     )
     distinct = candidates.take(alike.first_row)
     passes = passes_of(distinct)  # [groups, slots, directions, QUANTITIES]
@@ -144,7 +155,7 @@ def _variants(candidates: Candidates) -> _Variants:
         repeated = (in_section * recomputed[:, None, :, way]) @ passes[:, :, FORWARD]
         by_way.append(np.stack([forward, backward, repeated], axis=2))
     variant = layouts.recompute * len(alike.first_row) + alike.group_of_row
-    return _Variants(np.concatenate(by_way), variant)
+    return _Variants(np.concatenate(by_way), np.tile(distinct.layouts.dispatcher, len(RECOMPUTE)), variant)
 
 
 def _optimizer_us(candidates: Candidates) -> Floats:
@@ -152,7 +163,7 @@ def _optimizer_us(candidates: Candidates) -> Floats:
     zero = candidates.layouts.effective_zero[:, None, None]
     updated = np.where(zero >= SHARD_OPTIMIZER, candidates.sharded_parameters, candidates.parameters)
     cleared = np.where(zero >= SHARD_GRADIENTS, candidates.sharded_parameters, candidates.parameters)
-    section_bytes = (_UPDATE_BYTES * updated + GRADIENT_BYTES * cleared).sum(-1)
+    section_bytes = (_UPDATE_BYTES * updated + gradient_bytes(candidates)[:, None, None] * cleared).sum(-1)
     stage_bytes = sum_by_stage(candidates.section_counts, section_bytes)
     large_kernel = candidates.op_times.of([elementwise(_LARGE_KERNEL_ELEMENTS, FLOAT_COPY_BYTES).call])
     return stage_bytes.max(-1) * large_kernel.time_us / large_kernel.nbytes

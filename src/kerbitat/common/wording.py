@@ -33,11 +33,13 @@ SYNONYMS = {
     "data_parallel": "dp",
     "context_parallel": "cp",
     "expert_parallel": "ep",
+    "etp": "expert_tp",
     "sp": "sequence_parallel",
     "fsdp": "zero",
     "micro_batch_size": "micro_batch",
     # Values
     "selective": "attention",
+    "alltoall": "all-to-all",
     "bfloat16": "bf16",
     "float16": "fp16",
     "float8": "fp8",

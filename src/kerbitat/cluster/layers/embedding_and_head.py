@@ -2,14 +2,15 @@
 
 from msgspec import structs
 
-from kerbitat.cluster.common.integers import round_up
-from kerbitat.cluster.transformer import kernels
-from kerbitat.cluster.transformer.block import norm
-from kerbitat.cluster.transformer.description import Model
-from kerbitat.cluster.transformer.kernels import BINARY_OP_BYTES, COPY_BYTES, FLOAT_BYTES, HALF_BYTES, elementwise
-from kerbitat.cluster.transformer.layer import Exchange, Layer, Shard
-from kerbitat.cluster.transformer.linear import Linear, linear
-from kerbitat.cluster.transformer.training import Training
+from kerbitat.cluster.layers import kernels
+from kerbitat.cluster.layers.block import norm
+from kerbitat.cluster.layers.kernels import BINARY_OP_BYTES, COPY_BYTES, FLOAT_BYTES, HALF_BYTES, elementwise
+from kerbitat.cluster.layers.layer import Exchange, Layer, Shard
+from kerbitat.cluster.layers.linear import Linear, linear
+from kerbitat.cluster.layers.training import Training
+from kerbitat.common.integers import round_up
+from kerbitat.transformer.description import Model
+from kerbitat.transformer.projections import Projection
 
 _ALIGNED_ELEMENTS = 8  # 16 bytes, as tensor cores want
 _VOCAB_MULTIPLE = 128  # Megatron-LM's default
@@ -95,20 +96,22 @@ def head(model: Model, training: Training, shard: Shard, vocab: int) -> list[Lay
         rows = shard.tokens
         classes = vocab
         output_shard = shard
-    whole = Linear(
-        name="logits",
-        inputs=model.hidden,
-        outputs=classes,
-        column_parallel=True,
-        bias=model.image_size > 0,
-        precision=training.half,
-        rows=rows,
-    )
-    output = linear(output_shard, whole)
+    shape = Projection("logits", model.hidden, classes, "columns", bias=model.image_size > 0)
+    output = linear(output_shard, Linear(shape, training.half, rows))
     if model.tied:
         output = structs.replace(output, parameters=0)
     logits = rows * classes // output_shard.tp_columns
     return [norm("final_norm", model, training, shard), output, _loss(logits, training, output_shard)]
+
+
+def joining_next_token(model: Model, training: Training, shard: Shard) -> list[Layer]:
+    """Multi-token prediction makes its block's input from the last state and the next token's embedding."""
+    shape = Projection("join", 2 * model.hidden, model.hidden, "columns")
+    return [
+        norm("state_norm", model, training, shard),
+        norm("embedding_norm", model, training, shard),
+        linear(shard, Linear(shape, training.linear_precision, shard.tokens)),
+    ]
 
 
 def _loss(logits: int, training: Training, shard: Shard) -> Layer:

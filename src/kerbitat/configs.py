@@ -1,6 +1,7 @@
 """Reading a Hugging Face config.json as data: nothing in it can bring in code or weights."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ MAX_LAYERS = 4096
 # Implementations and backbones can be named by a hub repository, which transformers would fetch.
 _UNTRUSTED = ("auto_map", "custom_pipelines", "custom_generate", "kernel_config", "use_kernels")
 _FLOAT_TAG = "__float__"  # transformers 5 writes the numbers that JSON lacks as {"__float__": "Infinity"}
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")  # a name or owner/name, each of up to 96 characters
 _PRETRAINED = ("use_pretrained_backbone", "pretrained")
 
 
@@ -37,7 +39,7 @@ def is_config(path: PathLike) -> bool:
 
 
 def _parse(file: Path) -> dict[str, Any]:
-    advice = "Give a model's config.json, or hf:ID, timm:NAME or torchvision:NAME."
+    advice = "Give a model's config.json, or hf:ID."
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_BYTES + 1)
@@ -57,8 +59,12 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 def _download(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise InputError(
+            f"{repository} is not a file. To fetch it from the Hugging Face hub, run: pip install huggingface_hub"
+        ) from None
     try:
         return Path(hf_hub_download(repository, "config.json"))
     except Exception as error:  # The hub's client and its HTTP library have no common base of errors.
@@ -81,10 +87,15 @@ def _as_data(value: Any, name: str, depth: int = 0) -> Any:
     kept = {}
     for key, item in value.items():
         if key.endswith(("layers", "n_layer")) and isinstance(item, int) and item > MAX_LAYERS:
-            raise InputError(f"{name} has {key} = {item:,}. A dry run takes up to {MAX_LAYERS:,} layers.")
+            raise InputError(f"{name} has {key} = {item:,}. kerbitat takes up to {MAX_LAYERS:,} layers.")
         if key not in _UNTRUSTED and "_implementation" not in key:
             kept[key] = False if key in _PRETRAINED else _as_data(item, name, depth + 1)
     return kept
+
+
+def names_hub_model(source: str) -> bool:
+    """Whether it could, with or without `hf:`. A file of that name comes first."""
+    return bool(_HUB_ID.fullmatch(source.removeprefix("hf:"))) and not source.endswith(".json")
 
 
 def read_config(name: str, from_hub: bool) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """A layer as one GPU sees it: the unit that is priced, and that users can write themselves."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from msgspec import Struct
 
-from kerbitat.cluster.transformer.kernels import Kernel
+from kerbitat.cluster.layers.kernels import Kernel
 from kerbitat.cost import Work
 
 # The groups of GPUs that a layer's collectives can run in. Rows and columns are those of a 2D tensor-parallel grid.
-GROUPS = ("tp", "tp_row", "tp_column", "cp", "ep")
+GROUPS = ("tp", "tp_row", "tp_column", "tp_expert", "cp", "ep")
 
 
 class Activations(NamedTuple):
@@ -35,6 +35,25 @@ class Shard(NamedTuple):
     sequence_parallel: bool = False
     ring: bool = True  # context parallelism is by ring, not all-to-all
     eager: bool = False  # plain PyTorch, with no fused kernels
+    expert_tp: int = 1
+    dispatcher: str = "all-to-all"
+
+    # Each of these three has fewer fields set, so that more shards have the layers in common that are built from it.
+    @property
+    def without_experts(self) -> "Shard":
+        return self._replace(ep=1, expert_tp=1, dispatcher=Shard._field_defaults["dispatcher"])
+
+    @property
+    def without_attention(self) -> "Shard":
+        return self._replace(ring=True)
+
+    @property
+    def for_experts(self) -> "Shard":
+        """They see only how many tokens this GPU has."""
+        rows = self.between(hidden=1).rows
+        if self.sequence_parallel or self.tp == 1:
+            return Shard(rows, ep=self.ep, eager=self.eager, expert_tp=self.expert_tp, dispatcher=self.dispatcher)
+        return self._replace(sequence=rows, micro_batch=1, cp=1, ring=True)
 
     @property
     def samples(self) -> int:
@@ -73,6 +92,7 @@ class Exchange(Struct, frozen=True, gc=False):
     backward: bool = False
     count: float = 1
     overlapped: bool = False  # it runs beside the layer's kernels; `tp_overlap` makes all tensor-parallel ones do so
+    copies: int = 1  # of each row in an all-to-all's buffer, of which just one is sent to any GPU or domain
 
 
 class Layer(Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -88,3 +108,12 @@ class Layer(Struct, frozen=True, kw_only=True, cache_hash=True):
     expert: bool = False  # its parameters differ between the GPUs of an expert-parallel group
     recomputed: bool = False  # it stores nothing, and its forward pass runs again before the backward pass
     stores: bool = True  # False: it stores nothing, at no cost, as when the backward pass can invert it
+
+
+def forward_kernels(layer: Layer) -> Sequence[Kernel]:
+    """For a layer that has been checked, so that all of a user's Work has become kernels."""
+    return cast(Sequence[Kernel], layer.forward)
+
+
+def backward_kernels(layer: Layer) -> Sequence[Kernel]:
+    return cast(Sequence[Kernel], layer.backward)

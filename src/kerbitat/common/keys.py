@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct, inspect
 
-from kerbitat.cluster.common.wording import SYNONYMS, either, shown, suggestion
+from kerbitat.common.wording import SYNONYMS, either, shown, suggestion
 from kerbitat.errors import InputError
 
 T = TypeVar("T", bound=Struct)
@@ -25,8 +25,11 @@ Share = Annotated[float, Meta(ge=0.01, le=1)]
 
 # The tables of keys that are easily put in another.
 HOMES = {
-    **dict.fromkeys(("sequence", "global_batch", "precision", "attention", "tokens"), "training"),
+    **dict.fromkeys(
+        ("sequence", "global_batch", "precision", "attention", "tokens", "cuda_graphs", "mtp_layers"), "training"
+    ),
     **dict.fromkeys(("micro_batch", "zero", "recompute", "dp", "tp", "pp", "cp", "ep"), "layout"),
+    **dict.fromkeys(("expert_tp", "dispatcher", "ep_overlap"), "layout"),
     "usd_per_gpu_hour": "cluster",
 }
 

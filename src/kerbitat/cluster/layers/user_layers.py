@@ -6,9 +6,9 @@ from numbers import Real
 
 from msgspec import structs
 
-from kerbitat.cluster.common.wording import shown, suggestion
-from kerbitat.cluster.transformer.kernels import Kernel, of_work
-from kerbitat.cluster.transformer.layer import GROUPS, Exchange, Layer
+from kerbitat.cluster.layers.kernels import Kernel, of_work
+from kerbitat.cluster.layers.layer import GROUPS, Exchange, Layer
+from kerbitat.common.wording import shown, suggestion
 from kerbitat.cost import Work
 from kerbitat.cost.collectives import COLLECTIVES
 from kerbitat.errors import InputError
@@ -49,6 +49,8 @@ def _checked_exchange(subject: str, exchange: object) -> Exchange:
     _check_choice(subject, "group", exchange.group, GROUPS)
     _check_amount(subject, "nbytes", exchange.nbytes)
     _check_amount(subject, "count", exchange.count)
+    if not isinstance(exchange.copies, int) or exchange.copies < 1:
+        raise InputError(f"{subject} has copies={shown(exchange.copies)}. Give a whole number from 1 up.")
     return exchange
 
 

@@ -21,7 +21,8 @@ DROPOUT_BYTES = COPY_BYTES + MASK_BYTES
 FLOAT_COPY_BYTES = 2 * FLOAT_BYTES
 
 # Each kind has a fitted factor: from an op timed alone to the same op in a long run.
-ARITHMETIC_KINDS = ("matmul", "fp8_matmul", "attention", "flash_attention")
+ARITHMETIC_KINDS = ("matmul", "fp8_matmul", "grouped_matmul", "fp8_grouped_matmul", "attention", "flash_attention")
+FP8_KINDS = ("fp8_matmul", "fp8_grouped_matmul")
 KINDS = (*ARITHMETIC_KINDS, "streaming", "accumulation")
 
 _DROPOUT_RATE = 0.1  # chosen: the usual one
@@ -34,9 +35,11 @@ class Kernel(NamedTuple):
     call: Call
     kind: str  # one of KINDS
     runs: float = 1.0
+    matrices: int = 1  # of a grouped matmul: the host prepares each
+    is_routed: bool = False  # Its size depends on the router's choices, which a partial CUDA graph cannot hold.
 
     def times(self, runs: float) -> "Kernel":
-        return Kernel(self.call, self.kind, self.runs * runs)
+        return Kernel(self.call, self.kind, self.runs * runs, self.matrices, self.is_routed)
 
 
 class Passes(NamedTuple):
@@ -95,6 +98,19 @@ def matmuls(batch: int, rows: int, inputs: int, outputs: int, precision: Precisi
     return Passes((output,), (input_gradient, weight_gradient))
 
 
+@_cached
+def grouped_matmuls(experts: int, rows: int, inputs: int, outputs: int, precision: Precision) -> Passes:
+    """Likewise, for each expert on its own rows."""
+    if experts == 1:
+        return matmuls(1, rows, inputs, outputs, precision)
+    kind = "fp8_grouped_matmul" if precision is FP8 else "grouped_matmul"
+    forward, backward = (
+        tuple(kernel._replace(kind=kind, matrices=experts) for kernel in one_pass)
+        for one_pass in matmuls(experts, rows, inputs, outputs, precision)
+    )
+    return Passes(forward, backward)
+
+
 def _matmul(
     batch: int,
     m: int,
@@ -137,6 +153,7 @@ def fused_attention(
     queries: int,
     keys: int,
     head_dim: int,
+    value_dim: int,
     causal: bool,
     dropout: bool,
     precision: Precision,
@@ -145,7 +162,7 @@ def fused_attention(
     """Attention over one sample. Without `cudnn`, the kernel is FlashAttention's on every GPU."""
     query = Tensor((1, heads, queries, head_dim), precision.dtype)
     key = Tensor((1, kv_heads, keys, head_dim), precision.dtype)
-    value = key
+    value = Tensor((1, kv_heads, keys, value_dim), precision.dtype)
     mask = None
     dropout_rate = _DROPOUT_RATE if dropout else 0.0
     scale = None
@@ -171,7 +188,7 @@ def softmax(rows: int, length: int, precision: Precision) -> Passes:
 
 @_cached
 def norm(rows: int, width: int, norm_type: str, precision: Precision) -> Passes:
-    """`norm_type` is "rms" or "layer"."""
+    """`norm_type` is as `Model.norm`."""
     activations = Tensor((rows, width), precision.dtype)
     name = "_fused_rms_norm" if norm_type == "rms" else "native_layer_norm"
     forward = _streaming(name, activations, (width,))

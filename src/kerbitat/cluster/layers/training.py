@@ -1,14 +1,15 @@
 """A job's [training] table: the batch, and the choices that decide which kernels a layer runs."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from kerbitat.cluster.common import keys
-from kerbitat.cluster.common.keys import Size
-from kerbitat.cluster.transformer.description import Model
+from kerbitat.common import keys
+from kerbitat.common.keys import Size
 from kerbitat.errors import InputError
 from kerbitat.precision import BF16, FP16, PRECISIONS, Precision
+from kerbitat.transformer.description import Model
 
 
 class Training(Struct, frozen=True, kw_only=True):
@@ -26,6 +27,10 @@ class Training(Struct, frozen=True, kw_only=True):
     recomputed: tuple[str, ...] = ()  # names of a block's layers
     unstored: tuple[str, ...] = ()  # likewise
     tokens: Annotated[float, Meta(ge=1, le=1e20)] | None = None  # the budget of the whole run
+    cuda_graphs: Literal["none", "partial", "full"] = "none"  # partial: all but what the router's choices size
+    mtp_layers: Annotated[int, Meta(ge=0, le=16)] = 0  # of multi-token prediction
+    imbalance: Annotated[float, Meta(ge=1, le=1024)] = 1.0  # the busiest GPU's tokens for its experts, over the mean
+    framework: Literal["megatron", "torchtitan"] | None = None  # None: by the layout
 
     @property
     def linear_precision(self) -> Precision:
@@ -39,7 +44,11 @@ class Training(Struct, frozen=True, kw_only=True):
 
 
 def read_training(given: Any, model: Model) -> Training:
+    if isinstance(given, Mapping) and isinstance(given.get("cuda_graphs"), bool):
+        given = {**given, "cuda_graphs": "full" if given["cuda_graphs"] else "none"}
     training = keys.read(Training, "training", given)
+    if training.mtp_layers and model.image_size:
+        raise InputError("training.mtp_layers predicts tokens, which a vision transformer lacks. Remove it.")
     # Unfused attention and fp16 come from Megatron-LM's older recipes, with their dropout and 16-bit reductions.
     defaults = {
         "dropout": training.attention == "unfused",

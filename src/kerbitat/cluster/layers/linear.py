@@ -3,23 +3,20 @@
 from math import lcm
 from typing import NamedTuple
 
-from kerbitat.cluster.common.integers import ceil_div
-from kerbitat.cluster.transformer import kernels
-from kerbitat.cluster.transformer.kernels import FLOAT_COPY_BYTES, HALF_BYTES, Passes, elementwise
-from kerbitat.cluster.transformer.layer import Exchange, Layer, Shard
+from kerbitat.cluster.layers import kernels
+from kerbitat.cluster.layers.kernels import FLOAT_COPY_BYTES, HALF_BYTES, Passes, elementwise
+from kerbitat.cluster.layers.layer import Exchange, Layer, Shard
+from kerbitat.cluster.layers.training import Training
+from kerbitat.common.integers import ceil_div
 from kerbitat.precision import FP8, Precision
+from kerbitat.transformer.projections import Projection
 
+_FP8_BYTES = 1
 _FP8_COPIES_BYTES = 2  # an operand is cast to FP8 twice: as it is, and transposed
 
 
 class Linear(NamedTuple):
-    """A whole layer's shape."""
-
-    name: str
-    inputs: int
-    outputs: int
-    column_parallel: bool  # it is split by its outputs; the row-parallel layer that follows it, by its inputs
-    bias: bool
+    shape: Projection  # of the whole layer
     precision: Precision
     rows: int  # on this GPU, for each expert
     experts: int = 0  # on this GPU
@@ -36,12 +33,17 @@ class _Part(NamedTuple):
     exchanges: tuple[Exchange, ...]
 
 
+def input_bytes(training: Training, shard: Shard) -> int:
+    """Of each element that a block's linear layer keeps of its input. A fused cast leaves only the FP8 copy."""
+    return _FP8_BYTES if training.linear_precision is FP8 and not shard.eager else HALF_BYTES
+
+
 def linear(shard: Shard, whole: Linear, stored_bytes: float = 0) -> Layer:
     part = _summa_part(shard, whole) if shard.tp_rows > 1 else _megatron_part(shard, whole)
     passes = _passes(shard, whole, part)
-    biases = (whole.experts or 1) * part.outputs if whole.bias else 0
+    biases = (whole.experts or 1) * part.outputs if whole.shape.bias else 0
     return Layer(
-        name=whole.name,
+        name=whole.shape.name,
         forward=passes.forward,
         backward=passes.backward,
         parameters=round((part.weights + biases) * whole.share),
@@ -53,7 +55,7 @@ def linear(shard: Shard, whole: Linear, stored_bytes: float = 0) -> Layer:
 
 def _passes(shard: Shard, whole: Linear, part: _Part) -> Passes:
     matrices = whole.experts or 1
-    matmuls = kernels.matmuls(matrices, whole.rows, part.inputs, part.outputs, whole.precision)
+    matmuls = kernels.grouped_matmuls(matrices, whole.rows, part.inputs, part.outputs, whole.precision)
     if part.steps > 1:
         matmuls = matmuls.times(part.steps)
     forward, backward = matmuls
@@ -61,7 +63,7 @@ def _passes(shard: Shard, whole: Linear, part: _Part) -> Passes:
 
     # Each micro-batch adds to the fp32 gradients.
     backward += (elementwise(part.weights, FLOAT_COPY_BYTES, "accumulation"),)
-    if whole.bias:
+    if whole.shape.bias:
         backward += (elementwise(output_elements, HALF_BYTES),)
     if whole.precision is FP8:
         # A fused kernel casts an operand as it makes it. Eager code has to read it again.
@@ -75,11 +77,11 @@ def _passes(shard: Shard, whole: Linear, part: _Part) -> Passes:
 
 
 def _megatron_part(shard: Shard, whole: Linear) -> _Part:
-    inputs = whole.inputs
-    outputs = whole.outputs
-    if whole.column_parallel:
+    inputs = whole.shape.inputs
+    outputs = whole.shape.outputs
+    if whole.shape.split == "columns":
         outputs //= shard.tp
-    else:
+    elif whole.shape.split == "rows":
         inputs //= shard.tp
     weights = (whole.experts or 1) * inputs * outputs
     return _Part(inputs, outputs, steps=1, weights=weights, exchanges=_megatron_exchanges(shard, whole))
@@ -87,20 +89,20 @@ def _megatron_part(shard: Shard, whole: Linear) -> _Part:
 
 def _megatron_exchanges(shard: Shard, whole: Linear) -> tuple[Exchange, ...]:
     """The backward pass of a column-parallel layer hides its collectives behind one of its two matmuls."""
-    if shard.tp == 1:
+    if shard.tp == 1 or whole.shape.split == "whole":
         return ()
-    unsplit_width = whole.inputs if whole.column_parallel else whole.outputs
-    nbytes = (whole.experts or 1) * whole.rows * unsplit_width * HALF_BYTES
+    unsplit_width = whole.shape.inputs if whole.shape.split == "columns" else whole.shape.outputs
+    nbytes = whole.rows * unsplit_width * HALF_BYTES
     share = whole.share
 
     if not shard.sequence_parallel:
-        if whole.column_parallel:
+        if whole.shape.split == "columns":
             return (Exchange("all_reduce", "tp", nbytes, backward=True, count=share, overlapped=True),)
         return (Exchange("all_reduce", "tp", nbytes, count=share),)
 
     gathers_in_fp8 = whole.precision is FP8 and not shard.eager
     gathered_bytes = nbytes / HALF_BYTES if gathers_in_fp8 else nbytes
-    if whole.column_parallel:
+    if whole.shape.split == "columns":
         return (
             Exchange("all_gather", "tp", gathered_bytes, count=share),
             # Only this GPU's part of the input was stored, so it is gathered again.
@@ -117,10 +119,10 @@ def _summa_part(shard: Shard, whole: Linear) -> _Part:
     """Each step multiplies one panel of the inputs by one of the weights."""
     steps = lcm(shard.tp_rows, shard.tp_columns)
     return _Part(
-        inputs=ceil_div(whole.inputs, steps),
-        outputs=whole.outputs // shard.tp_columns,
+        inputs=ceil_div(whole.shape.inputs, steps),
+        outputs=whole.shape.outputs // shard.tp_columns,
         steps=steps,
-        weights=whole.inputs * whole.outputs // shard.tp,
+        weights=whole.shape.inputs * whole.shape.outputs // shard.tp,
         exchanges=_summa_exchanges(shard, whole, steps),
     )
 
@@ -128,9 +130,9 @@ def _summa_part(shard: Shard, whole: Linear) -> _Part:
 def _summa_exchanges(shard: Shard, whole: Linear, steps: int) -> tuple[Exchange, ...]:
     """Panels of activations go along a row of the grid, and panels of weights down a column. Backward, each of the
     two gradients broadcasts one operand and reduces its own panels."""
-    panel_depth_bytes = whole.inputs / steps * HALF_BYTES
+    panel_depth_bytes = whole.shape.inputs / steps * HALF_BYTES
     activation_bytes = whole.rows * panel_depth_bytes
-    weight_bytes = panel_depth_bytes * whole.outputs / shard.tp_columns
+    weight_bytes = panel_depth_bytes * whole.shape.outputs / shard.tp_columns
     count = steps * whole.share
     return (
         Exchange("broadcast", "tp_row", activation_bytes, count=count),

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from kerbitat.cluster.transformer import kernels
-from kerbitat.cluster.transformer.description import Model
-from kerbitat.cluster.transformer.kernels import (
+from kerbitat.cluster.layers import kernels
+from kerbitat.cluster.layers.kernels import (
     BINARY_OP_BYTES,
     COPY_BYTES,
     DROPOUT_BYTES,
@@ -14,10 +13,12 @@ from kerbitat.cluster.transformer.kernels import (
     Passes,
     elementwise,
 )
-from kerbitat.cluster.transformer.layer import Exchange, Layer, Shard
-from kerbitat.cluster.transformer.training import Training
+from kerbitat.cluster.layers.layer import Exchange, Layer, Shard
+from kerbitat.cluster.layers.training import Training
+from kerbitat.common.integers import ceil_div
+from kerbitat.transformer.description import Model
 
-ATTENTION = "attention"  # the layer that `recompute = "attention"` repeats
+ATTENTION = "attention"  # ends the names of the layers that `recompute = "attention"` repeats
 
 _ALL_TO_ALLS = 4  # in a pass: of the queries, keys, values and output
 
@@ -31,7 +32,10 @@ class _Shape(NamedTuple):
     queries: int  # in a sample
     keys: int
     head_dim: int
+    value_dim: int
     causal: bool
+    window: int  # 0: none
+    chunked: bool
 
     @property
     def query_elements(self) -> int:
@@ -51,17 +55,25 @@ class _Core(NamedTuple):
     exchanges: tuple[Exchange, ...] = ()
 
 
-def attention(model: Model, training: Training, shard: Shard) -> Layer:
+def own_kv_heads(model: Model, shard: Shard) -> int:
+    """Where there are fewer than GPUs, several GPUs work with the same one."""
+    return max(1, model.kv_heads // shard.tp_columns)
+
+
+def attention(model: Model, training: Training, shard: Shard, window: int) -> Layer:
     """Its output is put down to the next layer, since recomputing attention does not free it."""
     own_tokens = shard.sequence // shard.cp
     own = _Shape(
         samples=shard.samples,
         heads=model.heads // shard.tp_columns,
-        kv_heads=model.kv_heads // shard.tp_columns,
+        kv_heads=own_kv_heads(model, shard),
         queries=own_tokens,
         keys=own_tokens,
         head_dim=model.head_dim,
+        value_dim=model.value_dim,
         causal=model.causal,
+        window=window if window < shard.sequence else 0,
+        chunked=model.chunked,
     )
     if shard.cp == 1:
         core = _Core(_on_one_gpu(own, training, shard))
@@ -74,9 +86,10 @@ def attention(model: Model, training: Training, shard: Shard) -> Layer:
     if shard.eager or training.attention == "unfused":  # the gradients of the three inputs are joined
         backward += (elementwise(own.qkv_elements, COPY_BYTES),)
     return Layer(
-        name=ATTENTION,
+        name=f"window_{ATTENTION}" if own.window else ATTENTION,
         forward=core.passes.forward,
         backward=backward,
+        parameters=own.heads * model.sinks,
         stored_bytes=_stored_bytes(own, training, shard),
         exchanges=core.exchanges,
     )
@@ -95,6 +108,16 @@ def _stored_bytes(own: _Shape, training: Training, shard: Shard) -> float:
 def _ring(own: _Shape, training: Training, shard: Shard) -> _Core:
     """A GPU attends to its own keys first, and then to each other GPU's as they come round."""
     hops = shard.cp - 1
+    kv_bytes = 2 * own.key_elements * HALF_BYTES
+    exchanges = (
+        Exchange("send_recv", "cp", kv_bytes, count=hops, overlapped=True),
+        # The gradients of keys and values go round with them.
+        Exchange("send_recv", "cp", 2 * kv_bytes, backward=True, count=hops, overlapped=True),
+    )
+    if own.window:  # All keys still go round, and the GPUs share the work evenly.
+        whole = own._replace(queries=shard.sequence, keys=shard.sequence)
+        return _Core(_fused(whole, training, shard).times(1 / shard.cp), exchanges)
+
     # With an early and a late piece of the sequence on each GPU, half of every other GPU's keys are masked.
     visible_keys = own.keys // 2 if own.causal else own.keys
     to_own_keys = _fused(own, training, shard)
@@ -103,15 +126,7 @@ def _ring(own: _Shape, training: Training, shard: Shard) -> _Core:
         forward=(elementwise(own.query_elements, BINARY_OP_BYTES),),
         backward=(elementwise(own.qkv_elements, BINARY_OP_BYTES),),
     )
-    passes = kernels.chained(to_own_keys, to_other_keys.times(hops), add_up.times(hops))
-
-    kv_bytes = 2 * own.key_elements * HALF_BYTES
-    exchanges = (
-        Exchange("send_recv", "cp", kv_bytes, count=hops, overlapped=True),
-        # The gradients of keys and values go round with them.
-        Exchange("send_recv", "cp", 2 * kv_bytes, backward=True, count=hops, overlapped=True),
-    )
-    return _Core(passes, exchanges)
+    return _Core(kernels.chained(to_own_keys, to_other_keys.times(hops), add_up.times(hops)), exchanges)
 
 
 def _all_to_all(own: _Shape, training: Training, shard: Shard) -> _Core:
@@ -144,7 +159,23 @@ def _on_one_gpu(shape: _Shape, training: Training, shard: Shard) -> Passes:
     return _unfused(shape, training)
 
 
+def _in_windows(shape: _Shape, training: Training, shard: Shard) -> Passes:
+    """As a batch of pieces that are a window long, scaled to the scores that are not masked."""
+    length = shape.queries
+    window = shape.window
+    pieces = ceil_div(length, window)
+    piece = shape._replace(samples=shape.samples * pieces, queries=window, keys=window, causal=shape.chunked, window=0)
+    if shape.chunked:
+        whole_chunks, rest = divmod(length, window)
+        scores = whole_chunks * window**2 + rest**2
+    else:
+        scores = length * window - window**2 / 2
+    return _fused(piece, training, shard).times(scores / (pieces * window**2))
+
+
 def _fused(shape: _Shape, training: Training, shard: Shard) -> Passes:
+    if shape.window:
+        return _in_windows(shape, training, shard)
     cudnn = training.cudnn_attention
     if cudnn is None:
         cudnn = not shard.eager
@@ -155,6 +186,7 @@ def _fused(shape: _Shape, training: Training, shard: Shard) -> Passes:
         queries=shape.queries,
         keys=shape.keys,
         head_dim=shape.head_dim,
+        value_dim=shape.value_dim,
         causal=shape.causal,
         dropout=training.dropout,
         precision=training.half,
@@ -172,6 +204,6 @@ def _unfused(shape: _Shape, training: Training) -> Passes:
         kernels.matmuls(batch, shape.queries, shape.head_dim, shape.keys, training.half),
         kernels.softmax(batch * shape.queries, shape.keys, training.half),
         Passes(dropout, dropout),
-        kernels.matmuls(batch, shape.queries, shape.keys, shape.head_dim, training.half),
+        kernels.matmuls(batch, shape.queries, shape.keys, shape.value_dim, training.half),
         Passes(copy_output, copy_output),
     )
