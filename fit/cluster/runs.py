@@ -21,6 +21,15 @@ PUBLISHERS = {
     "dgxc": "DGX Cloud recipes",
     "simumax": "SimuMax",
     "torchtitan": "torchtitan",
+    "bridge": "Megatron-Bridge",
+    "zoo": "MoE Model Zoo",
+}
+_FAMILY_OF_MAKER = {
+    "deepseek-ai": "DeepSeek",
+    "Qwen": "Qwen3 with experts",
+    "openai": "gpt-oss",
+    "xai-org": "Grok-1",
+    "meta-llama": "Llama",
 }
 _GIB = 2**30
 _USUAL_GPUS_PER_NODE = 8
@@ -38,6 +47,7 @@ class Run:
     step_ms: float | None  # None: too little is published to estimate the time
     peak_bytes: float | None
     gpu_changes: dict[str, Any] = field(default_factory=dict)  # where its GPU is not the one that the job names
+    unbalanced_slowdown: float | None = None  # of the same run, with the routing left to the router
 
     @property
     def publisher(self) -> str:
@@ -48,7 +58,20 @@ class Run:
         """A publisher's runs on one node and those on many weigh the same, however many there are of each."""
         cluster = self.job["cluster"]
         spans_nodes = cluster["gpus"] > cluster.get("gpus_per_node", _USUAL_GPUS_PER_NODE)
-        return f"{self.publisher}, {'several nodes' if spans_nodes else 'one node'}"
+        kind = "experts" if self.has_experts else "several nodes" if spans_nodes else "one node"
+        return f"{self.publisher}, {kind}"
+
+    @property
+    def has_experts(self) -> bool:
+        return "ep" in self.job["layout"]
+
+    @property
+    def family(self) -> str:
+        model = self.job["model"]
+        if "config" in model:
+            maker, _, _ = Path(model["config"]).parent.name.partition("--")
+            return _FAMILY_OF_MAKER[maker]
+        return "Llama" if model.get("gated") else "GPT"
 
     def candidate(self) -> Candidates:
         job = read_job(self.job)
@@ -62,16 +85,25 @@ def load(data: Path) -> list[Run]:
     table = pd.read_csv(data / "public/clusters/training_runs.csv.gz").set_index("run_id")
     peak_bytes = (table.peak_mem_gb.dropna() * _GIB).to_dict()  # both publishers count in GiB
     runs = {}
-    for line in (data / "truth/cases.jsonl").read_text("utf-8").splitlines():
-        case = json.loads(line)
-        if "job" in case:
-            name = case["case"]
-            runs[name] = Run(name, case["job"], case["truth"], peak_bytes.get(name))
+    for file in ("cases.jsonl", "cases-moe.jsonl"):
+        for case in map(json.loads, (data / "truth" / file).read_text("utf-8").splitlines()):
+            if "job" in case:
+                runs[case["case"]] = _from_case(case, data / "truth", peak_bytes.get(case["case"]))
     for row in table[table.dataset.isin(["dgxc", "torchtitan"])].itertuples():
         # Row-wise FP8 is another recipe than the one modelled, and its publisher reports a slowdown in it.
         if row.Index not in runs and "rowwise" not in str(row.notes):
             runs[row.Index] = _from_row(row, peak_bytes.get(row.Index))
     return list(runs.values())
+
+
+def _from_case(case: dict[str, Any], folder: Path, peak_bytes: float | None) -> Run:
+    job = case["job"]
+    if "config" in job["model"]:
+        job["model"]["config"] = str(folder / job["model"]["config"])
+    features = case.get("features", {})
+    if "measured_peak_gib" in features:
+        peak_bytes = features["measured_peak_gib"] * _GIB
+    return Run(case["case"], job, case["truth"], peak_bytes, unbalanced_slowdown=features.get("unbalanced_slowdown"))
 
 
 def _from_row(row: Any, peak_bytes: float | None) -> Run:

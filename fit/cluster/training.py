@@ -11,6 +11,7 @@ from fit.cluster.runs import Run, load
 from fit.cluster.scores import COVERAGE
 from fit.cluster.solver import Prior, solve
 from fit.pages import markdown, percent, write_table
+from kerbitat.cluster.layers.whole_model import HEAD
 from kerbitat.cluster.step.memory import memory_of
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import Workload, workload_of
@@ -24,8 +25,11 @@ PRIORS = {
     # Kernels in a long run, over the same op timed alone: a hot GPU holds a lower clock.
     "throttling": Prior(0.2, 0.7),
     "blackwell": Prior(1.0, 0.15),
+    "rack": Prior(1.0, 0.15),
     "matmul": Prior(1.05, 0.1),
     "fp8_matmul": Prior(1.05, 0.15),
+    "grouped_matmul": Prior(1.1, 0.15),
+    "fp8_grouped_matmul": Prior(1.15, 0.2),
     "attention": Prior(1.05, 0.15),
     "flash_attention": Prior(1.2, 0.3),
     "streaming": Prior(1.0, 0.2),
@@ -35,10 +39,18 @@ PRIORS = {
     "hidden_share": Prior(0.25, 0.6),
     "launch_us": Prior(30, 0.5),
     "call_us": Prior(50, 0.7),
+    "all-to-all": Prior(1.1, 0.3),
+    "deepep": Prior(1.3, 0.3),
+    "hybridep": Prior(1.1, 0.3),
+    "expert_us": Prior(20, 0.7),
+    "routing_us": Prior(500, 0.7),
+    "overlap_us": Prior(500, 0.7),
+    "sync_us": Prior(200, 0.7),
     "sharpness": Prior(5, 0.5),
     "gpu_spread": Prior(0.01, 0.7),
 }
 _EVIDENCE = 12  # chosen: each series counts as this many independent runs, or as its own number if that is less
+_AXIS_OF_SECTIONS = {"section_passes": 1, "model_counts": 1, "section_counts": 2, "fsdp_gather_us": 1, "fsdp_scatter_us": 1}
 _SIGMAS_TO_TRY = np.arange(0.01, 1, 0.001).round(3)
 
 
@@ -97,18 +109,28 @@ def main(data: Path) -> None:
 
 def _joined(workloads: list[Workload]) -> Workload:
     """Single layouts of different jobs as one Workload, in which each has a variant of its own."""
+    sections = max(workload.model_counts.shape[-1] for workload in workloads)
     trimmed = []
     for workload in workloads:
+        workload = _with_sections(workload, sections)
         used = workload.variant
         trimmed.append(
             workload._replace(
                 section_passes=workload.section_passes[used],
                 host_speed=workload.host_speed[used],
                 long_run_traits=workload.long_run_traits[used],
+                dispatcher=workload.dispatcher[used],
             )
         )
     fields = [np.concatenate(arrays) for arrays in zip(*trimmed, strict=True)]
     return Workload(*fields)._replace(variant=np.arange(len(workloads)))
+
+
+def _with_sections(workload: Workload, sections: int) -> Workload:
+    """With empty kinds of block before the head, up to so many sections."""
+    added = [HEAD] * (sections - workload.model_counts.shape[-1])
+    padded = {name: np.insert(getattr(workload, name), np.array(added, int), 0, axis) for name, axis in _AXIS_OF_SECTIONS.items()}
+    return workload._replace(**padded)
 
 
 def _smallest_covering_sigma(left_out: LeftOut, weights: np.ndarray) -> float:

@@ -19,6 +19,7 @@ DEFAULT_ORDER = "-".join(AXES)  # Megatron-LM's
 RECOMPUTE = ("none", "attention", "full")
 CP_MODES = ("ring", "all-to-all")
 DISPATCHERS = ("all-to-all", "deepep", "hybridep")
+_FEW_EXPERTS = 2  # for each token: with no more, few of its copies go to the same node
 KEYS_OF_EXPERTS = ("expert_tp", "dispatcher", "ep_overlap")
 
 # The stages of ZeRO. Each shards one more thing over the replicas, and from SHARD_GRADIENTS on it is FSDP.
@@ -103,6 +104,13 @@ def default_dp_overlap(layout: Any) -> Any:
     return layout.tp_overlap | layout.fsdp | ddp
 
 
-def default_dispatcher(cluster: Cluster) -> str:
-    """HybridEP is what NVIDIA's recipes use where NVLink joins several nodes. Elsewhere NCCL needs nothing installed."""
-    return "hybridep" if cluster.fabric.domain > cluster.fabric.gpus_per_node else "all-to-all"
+def default_dispatcher(job: Job, layout: Layout) -> str:
+    """What NVIDIA's recipes use: HybridEP where NVLink joins several nodes, and DeepEP where each token crosses the
+    network for many experts. Elsewhere NCCL does nearly as well, and needs nothing installed."""
+    fabric = job.cluster.fabric
+    if layout.ep == 1 or not fabric.reduces_in_switch:  # Both others are written for NVSwitch, from Hopper on.
+        return "all-to-all"
+    if fabric.domain > fabric.gpus_per_node:
+        return "hybridep"
+    crosses_network = layout.ep * layout.expert_tp > job.cluster.per_domain
+    return "deepep" if crosses_network and job.model.experts_per_token > _FEW_EXPERTS else "all-to-all"

@@ -33,7 +33,7 @@ def read_layout(job: Job) -> Layout:
         if "expert_tp" not in given:
             layout.expert_tp = _default_expert_tp(layout)
         if "dispatcher" not in given:
-            layout.dispatcher = default_dispatcher(job.cluster)
+            layout.dispatcher = default_dispatcher(job, layout)
     if problem := first_problem(job, layout):
         raise LayoutError(problem)
     return layout

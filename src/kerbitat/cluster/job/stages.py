@@ -10,6 +10,8 @@ from kerbitat.cluster.job.layout import Layout
 from kerbitat.cluster.job.tables import Job
 from kerbitat.common.integers import ceil_div
 
+_BLOCKS_FOR_MTP = 2  # chosen: each of its layers is a block, and the head once more
+
 
 def blocks_by_chunk(job: Job, layout: Layout) -> list[int]:
     """Only the first and the last can be empty, and then hold just the embedding or the head."""
@@ -26,9 +28,9 @@ def blocks_by_chunk(job: Job, layout: Layout) -> list[int]:
 def _chunks_to_relieve(chunks: int, blocks_each: int, mtp_layers: int) -> list[int]:
     """In the order in which they get a block fewer. The head and the embedding are work too."""
     last = chunks - 1
-    for_mtp = [last] * min(mtp_layers, blocks_each - 1)
+    from_last = 1 + min(_BLOCKS_FOR_MTP * mtp_layers, blocks_each - 1)
     from_the_ends_inward = sorted(range(1, last), key=lambda chunk: min(chunk, last - chunk))
-    return [last, 0, *for_mtp, *from_the_ends_inward]
+    return [*[last] * from_last, 0, *from_the_ends_inward]
 
 
 def _with_given_ends(layers: int, layout: Layout) -> list[int]:

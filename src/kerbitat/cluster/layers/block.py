@@ -150,7 +150,10 @@ def _to_latent(shape: Projection, model: Model, training: Training, shard: Shard
 
 
 def _qk_norm(qk_rows: int, model: Model, training: Training, shard: Shard) -> Layer:
-    passes = kernels.norm(qk_rows, model.head_dim, "rms", training.half)
+    if shard.eager:
+        passes = kernels.norm(qk_rows, model.head_dim, "rms", training.half)
+    else:
+        passes = kernels.narrow_norm(qk_rows, model.head_dim)
     scales = {"shared": 2, "each-head": qk_rows // shard.tokens, "none": 0}  # Queries and keys have their own.
     return Layer(
         name="qk_norm",

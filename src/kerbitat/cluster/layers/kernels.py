@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
     call: Call
     kind: str  # one of KINDS
     runs: float = 1.0
-    matrices: int = 1  # of a grouped matmul: the host prepares each
+    matrices: int = 1  # one for each expert that it works on: the host prepares each
     is_routed: bool = False  # Its size depends on the router's choices, which a partial CUDA graph cannot hold.
 
     def times(self, runs: float) -> "Kernel":
@@ -100,15 +100,18 @@ def matmuls(batch: int, rows: int, inputs: int, outputs: int, precision: Precisi
 
 @_cached
 def grouped_matmuls(experts: int, rows: int, inputs: int, outputs: int, precision: Precision) -> Passes:
-    """Likewise, for each expert on its own rows."""
+    """Likewise, for each expert on its own rows.
+
+    The experts' matmuls run side by side, and so take as long as one matmul that has all of their tiles.
+    """
     if experts == 1:
         return matmuls(1, rows, inputs, outputs, precision)
+    output = _matmul(1, rows, inputs, experts * outputs, precision, right_transposed=True)
+    input_gradient = _matmul(1, rows, outputs, experts * inputs, precision)
+    weight_gradient = _matmul(1, experts * outputs, rows, inputs, precision, left_transposed=True)
     kind = "fp8_grouped_matmul" if precision is FP8 else "grouped_matmul"
-    forward, backward = (
-        tuple(kernel._replace(kind=kind, matrices=experts) for kernel in one_pass)
-        for one_pass in matmuls(experts, rows, inputs, outputs, precision)
-    )
-    return Passes(forward, backward)
+    forward, *backward = (one._replace(kind=kind, matrices=experts) for one in (output, input_gradient, weight_gradient))
+    return Passes((forward,), tuple(backward))
 
 
 def _matmul(
@@ -194,6 +197,11 @@ def norm(rows: int, width: int, norm_type: str, precision: Precision) -> Passes:
     forward = _streaming(name, activations, (width,))
     backward = _streaming(f"{name}_backward", activations, activations, (width,))
     return Passes((forward,), (backward,))
+
+
+def narrow_norm(rows: int, width: int) -> Passes:
+    """A fused kernel that takes several short rows in each block. PyTorch's own takes one, and is far slower."""
+    return Passes((elementwise(rows * width, COPY_BYTES),), (elementwise(rows * width, BINARY_OP_BYTES),))
 
 
 @_cached

@@ -47,13 +47,12 @@ def _data_choices(job: Job, layout: Layout) -> Choices:
 
 
 def _expert_choices(job: Job, layout: Layout) -> Choices:
-    if not job.model.experts:
-        return {"ep": [1], "expert_tp": [1]}
-    return {
-        "ep": divisors(job.model.experts),
-        "expert_tp": sorted({1, layout.tp}),
-        "dispatcher": [default_dispatcher(job.cluster)],
-    }
+    expert_tp = sorted({1, layout.tp}) if job.model.experts else [1]
+    return {"ep": divisors(job.model.experts or 1), "expert_tp": expert_tp}
+
+
+def _dispatcher_choices(job: Job, layout: Layout) -> Choices:
+    return {"dispatcher": [default_dispatcher(job, layout)]}
 
 
 def _chunk_choices(job: Job, layout: Layout) -> Choices:
@@ -78,6 +77,7 @@ _STEPS = (
     _Step(_stage_choices, None),
     _Step(_data_choices, rules.count_problem),
     _Step(_expert_choices, rules.expert_problem),
+    _Step(_dispatcher_choices, None),
     _Step(_chunk_choices, rules.pipeline_problem),
     _Step(_batch_choices, rules.batch_problem),
     _Step(_sequence_choices, rules.sequence_problem),

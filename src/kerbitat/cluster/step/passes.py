@@ -40,11 +40,12 @@ MEMORY_US = KERNEL_US.stop  # the part of the kernels' time that moving data tak
 LAUNCHES = MEMORY_US + 1
 FLOPS = LAUNCHES + 1
 MOVED_BYTES = FLOPS + 1
-# The next four count only what no CUDA graph holds.
+# The next five count only what no CUDA graph holds.
 HOST_LAUNCHES = MOVED_BYTES + 1
-EXPERT_MATRICES = HOST_LAUNCHES + 1  # in grouped matmuls
+EXPERT_MATRICES = HOST_LAUNCHES + 1  # beyond the first of each kernel
 DISPATCHES = EXPERT_MATRICES + 1
-COLLECTIVE_CALLS = DISPATCHES + 1
+OVERLAPPED_DISPATCHES = DISPATCHES + 1
+COLLECTIVE_CALLS = OVERLAPPED_DISPATCHES + 1
 EXPOSED_US = slice(COLLECTIVE_CALLS + 1, COLLECTIVE_CALLS + 1 + len(LINKS))  # by link, as are the next two
 HIDDEN_US = slice(EXPOSED_US.stop, EXPOSED_US.stop + len(LINKS))
 SENT_BYTES = slice(HIDDEN_US.stop, HIDDEN_US.stop + len(LINKS))
@@ -218,6 +219,7 @@ def _expose_what_outlasts_the_kernels(passes: Floats) -> None:
 def _hide_expert_traffic(passes: Floats, candidates: Candidates) -> None:
     """In place."""
     rows = np.flatnonzero(candidates.overlaps_experts)
+    passes[rows, :, :, OVERLAPPED_DISPATCHES] = passes[rows, :, :, DISPATCHES]
     in_section = candidates.table.in_section[candidates.shard[rows]]  # [rows, slots, sections]
     exposed_us = passes[rows, :, :, EXPOSED_US.start + EXPERT_LINK]  # [rows, slots, directions]
     kernel_us = passes[rows, :, :, KERNEL_US].sum(-1)

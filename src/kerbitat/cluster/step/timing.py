@@ -44,6 +44,7 @@ from kerbitat.cluster.step.passes import (
     KERNEL_US,
     LAUNCHES,
     MEMORY_US,
+    OVERLAPPED_DISPATCHES,
     TINY_US,
     passes_without_traffic,
 )
@@ -63,6 +64,7 @@ _HOST_WORK = {
     "call_us": COLLECTIVE_CALLS,
     "expert_us": EXPERT_MATRICES,
     "routing_us": DISPATCHES,
+    "overlap_us": OVERLAPPED_DISPATCHES,
 }
 
 
@@ -124,7 +126,8 @@ def busy_of(passes: Floats, gpu_traits: Floats, dispatcher: Ints, constants: Con
     """`passes` is [..., QUANTITIES], `gpu_traits` are from `long_run_traits`, and `dispatcher` is [...]."""
     alone_us = passes[..., KERNEL_US]
     factors = np.array([constants[kind] for kind in KINDS])
-    throttling = np.exp(gpu_traits @ np.array([constants["throttling"], np.log(constants["blackwell"])]))
+    weights = np.array([constants["throttling"], np.log(constants["blackwell"]), np.log(constants["rack"])])
+    throttling = np.exp(gpu_traits @ weights)
     kernel_us = throttling * (alone_us[..., _THROTTLED] @ factors[_THROTTLED])
     kernel_us += alone_us[..., _UNTHROTTLED] @ factors[_UNTHROTTLED]
     kernel_us += constants["gap_us"] * passes[..., LAUNCHES]

@@ -38,7 +38,7 @@ class Workload(NamedTuple):
 
     section_passes: Floats  # [variants, sections, directions and REPEATED_FORWARD, QUANTITIES] for one micro-batch
     host_speed: Floats  # [variants]
-    long_run_traits: Floats  # [variants, 2]
+    long_run_traits: Floats  # [variants, 3]
     dispatcher: Ints  # [variants]
     variant: Ints
     gpus: Ints
@@ -69,12 +69,12 @@ class _Variants(NamedTuple):
 
 
 def long_run_traits(gpu: Gpu) -> Floats:
-    """What makes a long run slower than its ops timed alone: the 16-bit TFLOP/s for each watt, and being a Blackwell.
-
-    The first is a logarithm. The op model has seen few whole steps on Blackwell.
-    """
+    """What sets a long run apart from its ops timed alone: the logarithm of the 16-bit TFLOP/s for each watt, being a
+    Blackwell, on which the op model has seen few whole steps, and being in a liquid-cooled NVLink rack."""
     tflops_per_watt = np.clip(gpu.fp16_tflops / gpu.tdp_w, _LEAST_TFLOPS_PER_WATT, _MOST_TFLOPS_PER_WATT)
-    return np.array([np.log(tflops_per_watt), gpu.compute_capability[0] == _DATA_CENTRE_BLACKWELL])
+    is_blackwell = gpu.compute_capability[0] == _DATA_CENTRE_BLACKWELL
+    is_in_rack = (gpu.nvlink_domain or 0) > gpu.gpus_per_node
+    return np.array([np.log(tflops_per_watt), is_blackwell, is_in_rack])
 
 
 def workload_of(candidates: Candidates) -> Workload:
