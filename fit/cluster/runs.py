@@ -26,7 +26,7 @@ PUBLISHERS = {
 }
 _FAMILY_OF_MAKER = {
     "deepseek-ai": "DeepSeek",
-    "Qwen": "Qwen3 with experts",
+    "Qwen": "Qwen3",
     "openai": "gpt-oss",
     "xai-org": "Grok-1",
     "meta-llama": "Llama",

@@ -24,6 +24,7 @@ _SIGNIFICANT_DIGITS = 4
 class Prior(NamedTuple):
     guess: float
     spread: float  # on a log scale
+    floor: float = 0.0  # which it stays above; the spread is that of the rest
 
 
 def solve(
@@ -32,9 +33,10 @@ def solve(
     """The constants that make the weighted errors smallest. `weights` sum to the evidence, in independent runs."""
     guesses = np.array([prior.guess for prior in priors.values()])
     spreads = np.array([prior.spread for prior in priors.values()])
+    floors = np.array([prior.floor for prior in priors.values()])
 
     def constants_at(x: np.ndarray) -> dict[str, float]:
-        values = guesses * np.exp(x * spreads)
+        values = floors + (guesses - floors) * np.exp(x * spreads)
         return dict(zip(priors, values.tolist(), strict=True))
 
     def residuals(x: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Fits the constants of a training step, and scores each publisher's runs with that publisher left out."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,17 +29,22 @@ PRIORS = {
     "rack": Prior(1.0, 0.15),
     "matmul": Prior(1.05, 0.1),
     "fp8_matmul": Prior(1.05, 0.15),
-    "grouped_matmul": Prior(1.1, 0.15),
-    "fp8_grouped_matmul": Prior(1.15, 0.2),
     "attention": Prior(1.05, 0.15),
     "flash_attention": Prior(1.2, 0.3),
     "streaming": Prior(1.0, 0.2),
     "accumulation": Prior(0.5, 0.5),  # much of it hides in the matmul that makes the gradient
     "gap_us": Prior(2, 0.5),
-    "collective": Prior(1.15, 0.2),
+    "collective": Prior(1.1, 0.7, floor=1.0),
+    "barrier_us": Prior(10, 1.0),
     "hidden_share": Prior(0.25, 0.6),
     "launch_us": Prior(30, 0.5),
     "call_us": Prior(50, 0.7),
+    "sharpness": Prior(5, 0.5),
+    "gpu_spread": Prior(0.01, 0.7),
+}
+EXPERT_PRIORS = {
+    "grouped_matmul": Prior(1.1, 0.15),
+    "fp8_grouped_matmul": Prior(1.15, 0.2),
     "all-to-all": Prior(1.1, 0.3),
     "deepep": Prior(1.3, 0.3),
     "hybridep": Prior(1.1, 0.3),
@@ -46,21 +52,20 @@ PRIORS = {
     "routing_us": Prior(500, 0.7),
     "overlap_us": Prior(500, 0.7),
     "sync_us": Prior(200, 0.7),
-    "sharpness": Prior(5, 0.5),
-    "gpu_spread": Prior(0.01, 0.7),
 }
 _EVIDENCE = 12  # chosen: each series counts as this many independent runs, or as its own number if that is less
 _AXIS_OF_SECTIONS = {"section_passes": 1, "model_counts": 1, "section_counts": 2, "fsdp_gather_us": 1, "fsdp_scatter_us": 1}
+_IMBALANCES_TO_TRY = np.arange(1, 3, 0.1).round(1).tolist()
 _SIGMAS_TO_TRY = np.arange(0.01, 1, 0.001).round(3)
 
 
 class LeftOut(NamedTuple):
-    """For each run, by constants that were fitted without its publisher. Arrays are [runs]."""
+    """For each run, by constants that were fitted without its publisher, or its model's family. Arrays are [runs]."""
 
     log_errors: np.ndarray
     own_sigmas: np.ndarray  # from its links and its host
 
-    def in_range(self, sigma: float) -> np.ndarray:
+    def in_range(self, sigma: np.ndarray | float) -> np.ndarray:
         return np.abs(self.log_errors) <= NINE_IN_TEN * np.hypot(sigma, self.own_sigmas)
 
 
@@ -72,6 +77,8 @@ class TimedRuns:
         self.workload = _joined([workload_of(run.candidate()) for run in self.runs])
         self.step_us = np.array([1e3 * run.step_ms for run in self.runs])
         self.publisher = np.array([run.publisher for run in self.runs])
+        self.family = np.array([run.family for run in self.runs])
+        self.has_experts = np.array([run.has_experts for run in self.runs])
         self.series = np.array([run.series for run in self.runs])
         series_sizes = Counter(self.series)
         self.weights = np.array([min(1, _EVIDENCE / series_sizes[series]) for series in self.series])
@@ -79,16 +86,20 @@ class TimedRuns:
     def log_errors(self, constants: dict[str, float]) -> np.ndarray:
         return np.log(timing_of(self.workload, constants).step_us / self.step_us)
 
-    def fit(self, without_publisher: str = "") -> dict[str, float]:
-        return solve(self.log_errors, self.weights * (self.publisher != without_publisher), PRIORS)
+    def fit(self, without: np.ndarray | bool = False) -> dict[str, float]:
+        """Runs with experts vary far more with their software, so they set only the constants that are their own."""
+        weights = self.weights * np.logical_not(without)
+        guesses = {name: prior.guess for name, prior in EXPERT_PRIORS.items()}
+        dense = solve(lambda found: self.log_errors(guesses | found), weights * ~self.has_experts, PRIORS)
+        return dense | solve(lambda found: self.log_errors(dense | found), weights * self.has_experts, EXPERT_PRIORS)
 
-    def left_out(self) -> LeftOut:
+    def left_out(self, groups: np.ndarray) -> LeftOut:
         log_errors = np.zeros(len(self.runs))
         own_sigmas = np.zeros(len(self.runs))
         link_sigma = collectives.fitted()["sigma"]
-        for publisher in dict.fromkeys(self.publisher):
-            constants = self.fit(without_publisher=publisher)
-            own = self.publisher == publisher
+        for group in dict.fromkeys(groups):
+            own = groups == group
+            constants = self.fit(without=own)
             log_errors[own] = self.log_errors(constants)[own]
             own_sigmas[own] = links_and_host_sigma(self.workload, link_sigma, constants)[own]
         return LeftOut(log_errors, own_sigmas)
@@ -98,13 +109,29 @@ def main(data: Path) -> None:
     runs = load(data)
     timed = TimedRuns(runs)
     constants = timed.fit()
-    left_out = timed.left_out()
-    constants["sigma"] = _smallest_covering_sigma(left_out, timed.weights)
+    left_out = timed.left_out(timed.publisher)
+    constants["sigma"] = _smallest_covering_sigma(left_out, timed.weights * ~timed.has_experts)
+    constants["experts_sigma"] = _smallest_covering_sigma(left_out, timed.weights * timed.has_experts)
+    constants["imbalance"] = _usual_imbalance(runs, constants)
     write_atomically(CONSTANTS_FILE, json.dumps(constants, indent=2) + "\n")
     fitted.cache_clear()
 
     write_table("cluster steps", _time_table(timed, constants, left_out))
+    write_table("cluster families", _families_table(timed, constants))
     write_table("cluster memory", _memory_table(runs))
+
+
+def _usual_imbalance(runs: list[Run], constants: dict[str, float]) -> float:
+    """That which best explains the runs that were also timed without forcing the routing to be even."""
+    paired = [run for run in runs if run.unbalanced_slowdown]
+    log_slowdowns = np.log([run.unbalanced_slowdown for run in paired])
+
+    def log_step_us(imbalance: float) -> np.ndarray:
+        jobs = [run.job | {"training": run.job["training"] | {"imbalance": imbalance}} for run in paired]
+        return TimedRuns([replace(run, job=job) for run, job in zip(paired, jobs, strict=True)]).log_errors(constants)
+
+    even = log_step_us(1.0)
+    return min(_IMBALANCES_TO_TRY, key=lambda imbalance: np.abs(log_step_us(imbalance) - even - log_slowdowns).sum())
 
 
 def _joined(workloads: list[Workload]) -> Workload:
@@ -143,7 +170,7 @@ def _smallest_covering_sigma(left_out: LeftOut, weights: np.ndarray) -> float:
 def _time_table(timed: TimedRuns, constants: dict[str, float], left_out: LeftOut) -> str:
     fitted_percent = percent(timed.log_errors(constants))
     left_out_percent = percent(left_out.log_errors)
-    in_range = left_out.in_range(constants["sigma"])
+    in_range = left_out.in_range(np.where(timed.has_experts, constants["experts_sigma"], constants["sigma"]))
     rows: list[list[object]] = []
     all_figures = []
     for series in sorted(set(timed.series), key=str.lower):
@@ -155,16 +182,31 @@ def _time_table(timed: TimedRuns, constants: dict[str, float], left_out: LeftOut
     return markdown(["Runs", "Count", "Most GPUs", "Mean error", "Publisher left out", "In range"], rows)
 
 
+def _families_table(timed: TimedRuns, constants: dict[str, float]) -> str:
+    fitted_percent = percent(timed.log_errors(constants))
+    left_out_percent = percent(timed.left_out(timed.family).log_errors)
+    groups = {
+        family + " with experts" * has_experts: (timed.family == family) & (timed.has_experts == has_experts)
+        for has_experts in (False, True)
+        for family in sorted(set(timed.family))
+    }
+    groups["All with experts"] = timed.has_experts
+    rows = [
+        [title, own.sum(), fitted_percent[own].mean(), left_out_percent[own].mean(), np.median(left_out_percent[own])]
+        for title, own in groups.items()
+        if own.any()
+    ]
+    return markdown(["Models", "Count", "Mean error", "Family left out", "Its median"], rows)
+
+
 def _memory_table(runs: list[Run]) -> str:
     """Memory has no fitted constant."""
-    by_publisher = defaultdict(list)
-    all_errors = []
-    for run in runs:
-        if run.peak_bytes:
-            estimated_bytes = memory_of(run.candidate()).sum()
-            error = percent(np.log(estimated_bytes / run.peak_bytes))
-            by_publisher[run.publisher].append(error)
-            all_errors.append(error)
-    groups = by_publisher | {"Both": all_errors}
-    rows = [[name, len(errors), np.median(errors), max(errors)] for name, errors in groups.items()]
-    return markdown(["Peak memory", "Count", "Median error", "Worst"], rows)
+    rows = []
+    for publisher in dict.fromkeys(run.publisher for run in runs):
+        own = [(run, run.candidate()) for run in runs if run.publisher == publisher]
+        peak_bytes = [memory_of(candidate).sum() for _, candidate in own]
+        capacities = [candidate.job.cluster.capacity_bytes for _, candidate in own]
+        errors = [percent(np.log(peak / run.peak_bytes)) for peak, (run, _) in zip(peak_bytes, own, strict=True) if run.peak_bytes]
+        figures = [len(errors), np.median(errors), max(errors)] if errors else ["–"] * 3
+        rows.append([publisher, len(own), np.less_equal(peak_bytes, capacities).sum(), *figures])
+    return markdown(["Publisher", "Runs", "Predicted to fit", "Peaks published", "Median error", "Worst"], rows)

@@ -8,17 +8,17 @@ from msgspec import structs
 
 from kerbitat.cluster.job.hardware import Cluster
 from kerbitat.cluster.job.layout import SHARD_GRADIENTS, Layout, given_keys
-from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.job.tables import Job, has_fused_attention
 from kerbitat.cluster.step.candidates import Candidates
+from kerbitat.cluster.step.memory import HEADROOM
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import workload_of
-from kerbitat.cluster.uncertainty import unchecked_features
+from kerbitat.cluster.uncertainty import assumes_even_routing, bad_scaling, unchecked_features
 from kerbitat.common.wording import GIB
 from kerbitat.cost.training_runs import fitted
 from kerbitat.notices import Notice, NoticeKind, Weight
 
 _BEST_MFU = 0.62  # of the published runs that the constants are fitted on
-_NEARLY_FULL = 0.93  # chosen
 _MOST_TOKENS_A_STEP = 2**28  # chosen
 _TOO_FAST_NIC_GB_S = 200  # chosen: 1,600 Gb/s for each GPU
 
@@ -58,6 +58,11 @@ IDLE_TP_OVERLAP = NoticeKind(
     Weight.REMARK,
     "tp_overlap does nothing for tensor parallelism without sequence_parallel.",
 )
+IDLE_EP_OVERLAP = NoticeKind(
+    "cluster_idle_ep_overlap",
+    Weight.REMARK,
+    "ep_overlap does nothing without ep, several micro-batches and, in a pipeline, interleave.",
+)
 ZERO_IN_PIPELINE = NoticeKind(
     "cluster_zero_in_pipeline",
     Weight.REMARK,
@@ -66,7 +71,7 @@ ZERO_IN_PIPELINE = NoticeKind(
 UNEVEN_STAGES = NoticeKind(
     "cluster_uneven_stages",
     Weight.REMARK,
-    "pp={pp} does not divide {layers} layers: the stages at the ends get one fewer.",
+    "pp={pp} does not divide {layers} layers: the stages at the ends get fewer.",
 )
 PCIE_VARIES = NoticeKind(
     "cluster_pcie_varies",
@@ -78,6 +83,16 @@ UNUSED_LOGS = NoticeKind(
     Weight.MINOR,
     "No group of this layout is like those in nccl_logs ({logged}), so the logs were not used.",
 )
+BAD_SCALING = NoticeKind(
+    "cluster_bad_scaling",
+    Weight.MAJOR,
+    "On hundreds of GPUs, {layout} has taken up to 1.8 times its estimate. The slow end of the range allows for that.",
+)
+NO_FUSED_ATTENTION = NoticeKind(
+    "cluster_no_fused_attention",
+    Weight.MINOR,
+    "Training frameworks have no fused attention for the {model}, so time and memory are those of the unfused kind.",
+)
 HIGH_MFU = NoticeKind(
     "cluster_high_mfu",
     Weight.MINOR,
@@ -88,8 +103,12 @@ HIGH_MFU = NoticeKind(
 def notices_of(candidate: Candidates, layout: Layout, *, peak_bytes: int, step_us: float, mfu: float) -> list[Notice]:
     """`candidate` holds just `layout`."""
     job = candidate.job
-    notices = list(_about_units(job))
+    notices = [*job.cluster.notices, *_about_units(job)]
     notices += [UNCHECKED(feature=feature) for feature in unchecked_features(job, layout)]
+    if kind := bad_scaling(job, layout):
+        notices.append(BAD_SCALING(layout=kind))
+    if not has_fused_attention(job.cluster.gpu):
+        notices.append(NO_FUSED_ATTENTION(model=job.cluster.gpu.name))
     notices += _about_memory(job.cluster, peak_bytes)
     notices += _about_layout(candidate, layout)
     notices += _about_links(candidate, step_us)
@@ -113,7 +132,7 @@ def _about_memory(cluster: Cluster, peak_bytes: int) -> Iterator[Notice]:
     capacity_bytes = cluster.capacity_bytes
     if peak_bytes > capacity_bytes:
         yield DOES_NOT_FIT(peak_gib=peak_bytes / GIB, capacity_gib=capacity_bytes / GIB)
-    elif peak_bytes > _NEARLY_FULL * capacity_bytes:
+    elif peak_bytes > (1 - HEADROOM) * capacity_bytes:
         yield NEARLY_FULL(share=peak_bytes / capacity_bytes)
 
 
@@ -126,6 +145,8 @@ def _about_layout(candidate: Candidates, layout: Layout) -> Iterator[Notice]:
         yield IDLE_TP_OVERLAP()
     if layout.zero >= SHARD_GRADIENTS and layout.pp > 1:
         yield ZERO_IN_PIPELINE(zero=layout.zero)
+    if layout.ep_overlap and not candidate.overlaps_experts.item():
+        yield IDLE_EP_OVERLAP()
     if job.model.layers % layout.pp and not layout.given_end_stages:
         yield UNEVEN_STAGES(pp=layout.pp, layers=job.model.layers)
 
@@ -151,7 +172,7 @@ def _step_without_logs_us(candidate: Candidates) -> float:
 def assumptions_of(job: Job, layout: Layout, eager: bool) -> list[str]:
     """Defaults that move the answer, where the job left them to be taken."""
     cluster = job.cluster
-    assumptions = []
+    assumptions = list(job.model.notes)
     plain_data_parallel = layout == Layout(dp=cluster.gpus, dp_overlap=True)
     if plain_data_parallel and cluster.gpus > 1 and not given_keys(job):
         assumptions.append(
@@ -166,6 +187,15 @@ def assumptions_of(job: Job, layout: Layout, eager: bool) -> list[str]:
         assumptions.append(
             "The loss is taken to work in place. PyTorch's own cross-entropy needs 8 more bytes for each logit: "
             "for that, set training.fused_loss = false."
+        )
+    if assumes_even_routing(job, layout):
+        assumptions.append(
+            "Tokens are taken to spread evenly over the experts, as benchmarks force them to. The slow end of the range "
+            f"allows for a real router. To price one, and its memory, set training.imbalance = {fitted()['imbalance']:g}."
+        )
+    if layout.dispatcher != "all-to-all" and "dispatcher" not in given_keys(job):
+        assumptions.append(
+            f'Tokens are taken to be sent by {layout.dispatcher}. For NCCL, set layout.dispatcher = "all-to-all".'
         )
     if cluster.network_assumed and cluster.gpus > cluster.per_domain:
         fabric = cluster.fabric

@@ -13,7 +13,7 @@ from kerbitat.cluster.results import Estimate
 from kerbitat.cluster.step.candidates import single_candidate
 from kerbitat.cluster.step.timing import timing_of
 from kerbitat.cluster.step.workload import workload_of
-from kerbitat.cluster.uncertainty import range_factor
+from kerbitat.cluster.uncertainty import range_of
 from kerbitat.cost.training_runs import fitted
 from kerbitat.notices import texts
 
@@ -47,7 +47,7 @@ def estimate_of(job: Job, layout: Layout) -> Estimate:
     timing = timing_of(workload, fitted())
     step_s = timing.step_us.item() / 1e6
     step_ms = 1e3 * step_s
-    factor = range_factor(job, layout, workload)
+    factors = range_of(job, layout, workload)
 
     memory_bytes_by_kind = breakdown.memory_bytes_by_kind(candidate)
     peak_bytes = sum(memory_bytes_by_kind.values())
@@ -63,8 +63,8 @@ def estimate_of(job: Job, layout: Layout) -> Estimate:
         gpus=cluster.gpus,
         layout=layout.as_table(has_experts=job.model.experts > 0),
         step_ms=step_ms,
-        low_ms=step_ms / factor,
-        high_ms=step_ms * factor,
+        low_ms=step_ms * factors.low,
+        high_ms=step_ms * factors.high,
         ms_by_cause=breakdown.ms_by_cause(timing),
         tokens_per_s=tokens_per_s,
         samples_per_s=training.global_batch / step_s,

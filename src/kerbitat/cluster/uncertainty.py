@@ -3,16 +3,21 @@
 Errors are taken to be normal on a log scale, and those of different sources to be independent:
 
     sigma² = fitted sigma² + (links' sigma × their share of the step)² + host's sigma² + unchecked sigma²
+
+Two things can only make a step slower, and widen only the slow end: uneven routing, and layouts that scale badly.
 """
 
-from math import exp, hypot
+from math import exp, hypot, log
+from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from kerbitat.cluster.job.layout import Layout
 from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.step.candidates import single_candidate
 from kerbitat.cluster.step.timing import CAUSES, timing_of
-from kerbitat.cluster.step.workload import Workload
+from kerbitat.cluster.step.workload import Workload, workload_of
 from kerbitat.cost.costs import Floats
 from kerbitat.cost.training_runs import Constants, fitted
 
@@ -20,14 +25,53 @@ NINE_IN_TEN = 1.645  # standard deviations, either way, that hold 90% of a norma
 _HOST_SIGMA = 0.35  # chosen: hosts and frameworks differ by this much in the time to launch a kernel
 _UNCHECKED_SIGMA = 0.12  # chosen, for what no published run checks
 _CHECKED_GENERATIONS = ((8, 0), (9, 0), (10, 0))  # the compute capabilities in the published runs
+_FIRST_WITH_EXPERT_RUNS = (9, 0)
+# Such layouts have taken 1.3 to 1.8 times their estimate on hundreds of A100s. The bounds are chosen.
+_BAD_SCALING = 1.8
+_MANY_GPUS = 128
+_HIGH_TP, _NARROW_SLICE = 4, 512
+_DEEP_PIPELINE, _WIDE_DP = 8, 16
 _CAUSES_ON_LINKS = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_sends", "data_parallel")
 
 
-def range_factor(job: Job, layout: Layout, workload: Workload) -> float:
-    """The factor, either way, within which the true time lies nine times in ten."""
-    own_sigma = links_and_host_sigma(workload, job.cluster.fabric.sigma, fitted()).item()
+class Range(NamedTuple):
+    """The factors on a step's time between which the true one lies nine times in ten."""
+
+    low: float
+    high: float
+
+
+def range_of(job: Job, layout: Layout, workload: Workload) -> Range:
+    constants = fitted()
+    own_sigma = links_and_host_sigma(workload, job.cluster.fabric.sigma, constants).item()
     unchecked_sigma = _UNCHECKED_SIGMA if unchecked_features(job, layout) else 0
-    return exp(NINE_IN_TEN * hypot(fitted()["sigma"], own_sigma, unchecked_sigma))
+    fitted_sigma = constants["experts_sigma" if job.model.experts else "sigma"]
+    half_width = NINE_IN_TEN * hypot(fitted_sigma, own_sigma, unchecked_sigma)
+    slowdowns = [_slowdown_by_routing(job, layout, workload), _BAD_SCALING if bad_scaling(job, layout) else 1.0]
+    return Range(exp(-half_width), exp(hypot(half_width, *map(log, slowdowns))))
+
+
+def assumes_even_routing(job: Job, layout: Layout) -> bool:
+    return layout.ep > 1 and job.training.imbalance == 1
+
+
+def _slowdown_by_routing(job: Job, layout: Layout, workload: Workload) -> float:
+    if not assumes_even_routing(job, layout):
+        return 1.0
+    uneven_job = structs.replace(job, training=structs.replace(job.training, imbalance=fitted()["imbalance"]))
+    uneven = workload_of(single_candidate(uneven_job, layout))
+    return (timing_of(uneven, fitted()).step_us / timing_of(workload, fitted()).step_us).item()
+
+
+def bad_scaling(job: Job, layout: Layout) -> str | None:
+    """In words, if the layout is of a kind that has run far slower than its estimate. Overlapped ones have not."""
+    if job.cluster.gpus < _MANY_GPUS or layout.dp_overlap:
+        return None
+    if layout.tp >= _HIGH_TP and job.model.hidden <= _NARROW_SLICE * layout.tp:
+        return "a narrow model at high tensor parallelism"
+    if layout.pp >= _DEEP_PIPELINE and layout.dp >= _WIDE_DP:
+        return "a deep pipeline with wide data parallelism"
+    return None
 
 
 def links_and_host_sigma(workload: Workload, link_sigma: float, constants: Constants) -> Floats:
@@ -47,7 +91,7 @@ def unchecked_features(job: Job, layout: Layout) -> list[str]:
     """What this job has that no published run checks, in words."""
     gpu = job.cluster.gpu
     features = {
-        "a mixture of experts, whose routing is taken as even": job.model.experts,
+        "a mixture of experts before Hopper": job.model.experts and gpu.compute_capability < _FIRST_WITH_EXPERT_RUNS,
         "a vision transformer": job.model.image_size,
         "2D tensor parallelism": layout.tp_rows > 1,
         "layers of your own": job.model.block,

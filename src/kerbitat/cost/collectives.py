@@ -14,8 +14,8 @@ The constants that are looked up by name are fitted to nccl-tests results, by `p
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from kerbitat.cost.costs import Floats
 from kerbitat.errors import InputError
-from kerbitat.gpus.spec import Gpu
+from kerbitat.gpus import Gpu, identify
+from kerbitat.notices import Notice, NoticeKind, Weight, distinct
 from kerbitat.record.links import LinkTest
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send_recv")
@@ -47,6 +48,12 @@ _RAMP_OF_GENERATION = {9: "hopper_ramp", 10: "blackwell_ramp"}  # Any other has 
 _RING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 _LEAST_RING_DOMAINS = 4  # On fewer, a tree moves less over the network than a ring.
 _LEAST_RING_BYTES = 2**30
+
+_OTHER_GPUS_LOG = NoticeKind(
+    "log_of_other_gpu",
+    Weight.MAJOR,
+    "A log of nccl-tests is from the {logged}, whose links differ from those of the {target}, so it was not used.",
+)
 
 Constants = Mapping[str, float]
 
@@ -143,6 +150,20 @@ def fabric_of(
         generation=generation,
         is_desktop=gpu.board != "server",
     )
+
+
+def _is_from_other_gpu(test: LinkTest, gpu: Gpu) -> bool:
+    """Whether the log names a GPU with other links. That of a relative with the same ones will do."""
+    logged, _ = identify(test.device)
+    return bool(logged and (logged.link, logged.nvlink_gb_s) != (gpu.link, gpu.nvlink_gb_s))
+
+
+def with_logs(fabric: Fabric, tests: Iterable[LinkTest], gpu: Gpu) -> Fabric:
+    return replace(fabric, measured=tuple(curve_of(test, fabric) for test in tests if not _is_from_other_gpu(test, gpu)))
+
+
+def notices_on_logs(tests: Iterable[LinkTest], gpu: Gpu) -> list[Notice]:
+    return distinct(_OTHER_GPUS_LOG(logged=test.device, target=gpu.name) for test in tests if _is_from_other_gpu(test, gpu))
 
 
 def curve_of(test: LinkTest, fabric: Fabric) -> Curve:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kerbitat.cost.collectives import notices_on_logs
 from kerbitat.cost.costs import BASES
 from kerbitat.display import Results
 from kerbitat.errors import InputError
@@ -137,7 +138,7 @@ def _prediction(run: WholeRun, index: int, times: StepTimes, loaders: Loaders, s
     bounds = _bounds(times, loader_wait_ms=pace.step_ms - fed.step_ms)
     source_ms = priced.source_us / 1e3 + profile.loader_wait_ms if priced.source_us else None
     memory = _memory(run, gpu)
-    notices = _notices(run, index)
+    notices = _notices(run, index) + notices_on_logs(scenario.nccl_logs, gpu)
     if memory.needs_expandable_segments:
         notices.append(_FRAGMENTS(gpu=gpu.name))
     return Prediction(

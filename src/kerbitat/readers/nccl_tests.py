@@ -17,7 +17,7 @@ _NOISE = re.compile(
     r"^(?:\s*(?:\[[^\]\n]{0,80}\](?:<std\w{3}>)?:?|\d{1,6}:(?=\s)|\d{4}-\d\d-\d\dT\S{1,40}))+|\x1b\[[\d;]*m"
 )
 _TITLE = re.compile(r"#\s*Collective test starting:\s*(\w+?)_perf")
-_RANK = re.compile(r"#\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d{1,7})\s+)?Pid\s+\d+\s+on\s+(\S+)")
+_RANK = re.compile(r"#\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d{1,7})\s+)?Pid\s+\d+\s+on\s+(\S+)(?:.*\]\s*(.{1,80}))?")
 _ROW = re.compile(r"\d{1,18}\s+\d{1,18}\s+[a-z]\w*\s")
 _COLLECTIVES = {
     **{name: name for name in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")},
@@ -39,6 +39,7 @@ class _Row(NamedTuple):
 class _Test:
     title: str | None = None
     hosts: dict[int, str] = field(default_factory=dict)  # of the first group's ranks
+    device: str = ""
     header: list[str] = field(default_factory=list)
     rows: list[_Row] = field(default_factory=list)
 
@@ -57,6 +58,7 @@ def read_nccl_tests(path: PathLike, collective: str | None = None, gpus: int | N
             tests[-1] = _Test(title[1])
         elif rank and not int(rank[2] or 0):
             test.hosts[int(rank[1])] = rank[3]
+            test.device = rank[4] or ""
         elif is_header:
             test.header = words
         elif test.header and _ROW.match(line) and (row := _row(words, test.header, f"{path}, line {number}")):
@@ -111,7 +113,7 @@ def _run(test: _Test, path: PathLike, collective: str | None, gpus: int | None) 
     for row in sorted(test.rows):
         times[float(row.nbytes)].append(row.time_us)
     per_node = max(Counter(test.hosts.values()).values(), default=None)
-    return LinkTest(name, count, per_node, tuple(times), tuple(map(median, times.values())))
+    return LinkTest(name, count, per_node, tuple(times), tuple(map(median, times.values())), test.device)
 
 
 def _recognised(row: _Row, has_operator: bool) -> str | None:

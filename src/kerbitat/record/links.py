@@ -11,3 +11,4 @@ class LinkTest(NamedTuple):
     gpus_per_node: int | None  # None: the log lists no devices
     nbytes: tuple[float, ...]
     time_us: tuple[float, ...]
+    device: str = ""  # the driver's name for its GPUs, if the log lists them

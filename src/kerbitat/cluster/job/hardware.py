@@ -10,11 +10,13 @@ from kerbitat.common import keys
 from kerbitat.common.integers import divisors
 from kerbitat.common.keys import Amount, Degree, Share
 from kerbitat.common.wording import shown, suggestion
-from kerbitat.cost.collectives import COLLECTIVES, Curve, Fabric, curve_of, fabric_of
+from kerbitat.cost.collectives import COLLECTIVES, Fabric, fabric_of, notices_on_logs, with_logs
 from kerbitat.errors import InputError
 from kerbitat.gpus import Gpu, Price, find, price_table
 from kerbitat.gpus.memory import usable_bytes
+from kerbitat.notices import Notice
 from kerbitat.readers.nccl_tests import read_nccl_tests
+from kerbitat.record.links import LinkTest
 
 # Keys that have the same names in a Fabric.
 _AS_IN_FABRIC = ("link_gb_s", "link_latency_us", "link_efficiency", "network_latency_us", "network_efficiency")
@@ -58,6 +60,7 @@ class Cluster(Struct, frozen=True, kw_only=True):
     price: Price | None
     host_speed: float
     network_assumed: bool  # the job does not give the network's bandwidth
+    notices: list[Notice]
 
     @property
     def capacity_bytes(self) -> int:
@@ -68,18 +71,17 @@ def read_cluster(given: object) -> Cluster:
     table = keys.read(_Table, "cluster", given)
     gpu = find(table.gpu)
     fabric = _fabric(table, gpu)
-    curves = []
-    for log in table.nccl_logs:
-        curves += _curves(log, fabric)
+    tests = [test for log in table.nccl_logs for test in _link_tests(log)]
     own_price = None if table.usd_per_gpu_hour is None else {gpu.name: table.usd_per_gpu_hour}
     return Cluster(
         gpu=gpu,
         gpus=table.gpus,
-        fabric=replace(fabric, measured=tuple(curves)),
+        fabric=with_logs(fabric, tests, gpu),
         per_domain=max(count for count in divisors(table.gpus) if count <= fabric.domain),
         price=price_table(own_price).get(gpu.name),
         host_speed=table.host_speed,
         network_assumed=not (table.network_gb_s_per_node or table.nic_gb_s),
+        notices=notices_on_logs(tests, gpu),
     )
 
 
@@ -109,7 +111,7 @@ def _link(table: _Table, gpu: Gpu) -> str | None:
     return link
 
 
-def _curves(given: object, fabric: Fabric) -> list[Curve]:
+def _link_tests(given: object) -> list[LinkTest]:
     """The measurements in one entry of `nccl_logs`, which is a table or just a path."""
     if isinstance(given, str | PathLike):
         given = {"path": given}
@@ -118,4 +120,4 @@ def _curves(given: object, fabric: Fabric) -> list[Curve]:
         advice = suggestion(log.collective, COLLECTIVES)
         raise InputError(f"There is no collective named {shown(log.collective)}. {advice}")
     tests = read_nccl_tests(log.path, log.collective, log.gpus)
-    return [curve_of(test._replace(gpus_per_node=log.gpus_per_node or test.gpus_per_node), fabric) for test in tests]
+    return [test._replace(gpus_per_node=log.gpus_per_node or test.gpus_per_node) for test in tests]

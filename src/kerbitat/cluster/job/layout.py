@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from kerbitat.cluster.job.hardware import Cluster
 from kerbitat.cluster.job.tables import Job
 from kerbitat.common import keys
 from kerbitat.common.keys import Degree, Size, SizeOrZero

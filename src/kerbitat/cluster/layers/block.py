@@ -35,9 +35,9 @@ def attention_half(model: Model, training: Training, shard: Shard, window: int) 
     out = Linear(projections.after_attention(model), training.linear_precision, shard.tokens)
     out_elements = shard.tokens * out.shape.inputs / shard.tp_columns
     # Attention keeps its output in 16 bits, whatever the next layer keeps.
-    out_bytes = sum({HALF_BYTES, input_bytes(training, shard)})
+    out_bytes = sum({HALF_BYTES, input_bytes(shard)})
     return [
-        norm("attention_norm", model, training, shard, input_bytes(training, shard)),
+        norm("attention_norm", model, training, shard, input_bytes(shard)),
         *_before_attention(model, training, shard),
         attention(model, training, shard, window),
         linear(shard, out, stored_bytes=out_elements * out_bytes),
@@ -51,7 +51,7 @@ def mlp_half(model: Model, training: Training, shard: Shard, has_experts: bool) 
         name, ffn = "shared", model.shared_ffn
     else:
         name, ffn = "mlp", model.ffn
-    normed_bytes = HALF_BYTES if has_experts else input_bytes(training, shard)  # The router takes no FP8.
+    normed_bytes = HALF_BYTES if has_experts else input_bytes(shard)  # The router takes no FP8.
     return [
         norm("mlp_norm", model, training, shard, normed_bytes),
         *(mlp(name, model, training, shard, ffn, shard.tokens) if ffn else ()),
@@ -144,7 +144,7 @@ def _to_latent(shape: Projection, model: Model, training: Training, shard: Shard
             forward=passes.forward,
             backward=passes.backward,
             parameters=rank,
-            stored_bytes=rows * rank * input_bytes(training, shard),
+            stored_bytes=rows * rank * input_bytes(shard),
         ),
     ]
 

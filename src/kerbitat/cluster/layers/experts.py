@@ -30,7 +30,7 @@ def mixture_of_experts(model: Model, training: Training, shard: Shard) -> list[L
     """For the busiest GPU, whose experts all get as many tokens."""
     own_experts = model.experts // shard.ep
     rows_per_expert = ceil(_received_rows(model, training, shard) / own_experts)
-    unsplit = Shard(shard.sequence, eager=shard.eager)
+    unsplit = Shard(shard.sequence, eager=shard.eager, keeps_fp8=shard.keeps_fp8)
     slices = mlp("expert", model, training, unsplit, model.expert_ffn // shard.expert_tp, rows_per_expert, own_experts)
     routed = [_dispatch(model, training, shard), *slices, _combine(model, training, shard)]
     return [_router(model, training, shard), *map(_as_routed, routed)]
@@ -82,7 +82,7 @@ def _dispatch(model: Model, training: Training, shard: Shard) -> Layer:
         name=DISPATCH,
         forward=permute,
         backward=permute,
-        stored_bytes=elements * input_bytes(training, shard),
+        stored_bytes=elements * input_bytes(shard),
         scratch_bytes=2 * elements * HALF_BYTES,  # the tokens before and after a permutation
         exchanges=_exchanges(model, training, shard, towards_experts_backward=False),
     )

@@ -35,6 +35,7 @@ class Shard(NamedTuple):
     sequence_parallel: bool = False
     ring: bool = True  # context parallelism is by ring, not all-to-all
     eager: bool = False  # plain PyTorch, with no fused kernels
+    keeps_fp8: bool = False  # Linear layers store their inputs in FP8, as Transformer Engine's do and torchao's do not.
     expert_tp: int = 1
     dispatcher: str = "all-to-all"
 
@@ -52,7 +53,7 @@ class Shard(NamedTuple):
         """They see only how many tokens this GPU has."""
         rows = self.between(hidden=1).rows
         if self.sequence_parallel or self.tp == 1:
-            return Shard(rows, ep=self.ep, eager=self.eager, expert_tp=self.expert_tp, dispatcher=self.dispatcher)
+            return self._replace(sequence=rows, micro_batch=1, cp=1, ring=True, tp=1, sequence_parallel=False)
         return self._replace(sequence=rows, micro_batch=1, cp=1, ring=True)
 
     @property

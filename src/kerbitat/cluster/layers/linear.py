@@ -6,7 +6,6 @@ from typing import NamedTuple
 from kerbitat.cluster.layers import kernels
 from kerbitat.cluster.layers.kernels import BINARY_OP_BYTES, FLOAT_COPY_BYTES, HALF_BYTES, Passes, elementwise
 from kerbitat.cluster.layers.layer import Exchange, Layer, Shard
-from kerbitat.cluster.layers.training import Training
 from kerbitat.common.integers import ceil_div
 from kerbitat.precision import FP8, Precision
 from kerbitat.transformer.projections import Projection
@@ -34,9 +33,9 @@ class _Part(NamedTuple):
     exchanges: tuple[Exchange, ...]
 
 
-def input_bytes(training: Training, shard: Shard) -> int:
-    """Of each element that a block's linear layer keeps of its input. A fused cast leaves only the FP8 copy."""
-    return _FP8_BYTES if training.linear_precision is FP8 and not shard.eager else HALF_BYTES
+def input_bytes(shard: Shard) -> int:
+    """Of each element that a block's linear layer keeps of its input."""
+    return _FP8_BYTES if shard.keeps_fp8 else HALF_BYTES
 
 
 def linear(shard: Shard, whole: Linear, stored_bytes: float = 0) -> Layer:

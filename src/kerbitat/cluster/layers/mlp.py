@@ -30,7 +30,7 @@ def mlp(
         name=f"{name}_activation",
         forward=passes.forward,
         backward=passes.backward,
-        stored_bytes=elements * input_bytes(training, shard),
+        stored_bytes=elements * input_bytes(shard),
         scratch_bytes=stored_bytes,
     )
     return [*layers, linear(shard, up, stored_bytes), activation, linear(shard, down)]

@@ -16,6 +16,7 @@ from kerbitat.cluster.step.layout_arrays import LayoutArrays, arrays_of
 from kerbitat.cluster.step.op_times import OpTimes
 from kerbitat.cluster.step.rows import Mask, group_rows
 from kerbitat.cost.costs import Floats, Ints
+from kerbitat.precision import FP8
 
 STAGE_KINDS = range(3)
 FIRST, MIDDLE, LAST = STAGE_KINDS
@@ -132,6 +133,7 @@ def _shard_columns(job: Job, layouts: LayoutArrays) -> dict[str, Ints | Mask]:
         "sequence_parallel": (layouts.sequence_parallel > 0) & (layouts.tp > 1) & (layouts.tp_rows == 1),
         "ring": (layouts.ring > 0) | (layouts.cp == 1),
         "eager": eager,
+        "keeps_fp8": ~eager & ~layouts.fsdp & (job.training.linear_precision is FP8),
         "expert_tp": layouts.expert_tp,
         "dispatcher": layouts.dispatcher * (layouts.ep > 1),
     }

@@ -33,6 +33,7 @@ from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, STAGE_KINDS, C
 from kerbitat.cluster.step.layer_table import RECOMPUTE_FULL, LayerTable
 from kerbitat.cost.costs import Floats, Ints
 
+HEADROOM = 0.07  # chosen: the share of a GPU's memory that fragmentation may take
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")
 _OPTIMIZER_BYTES = 3 * FLOAT_BYTES  # fp32 weights and two moments
 _FP8_COPIES_BYTES = 2

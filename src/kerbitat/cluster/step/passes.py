@@ -46,10 +46,11 @@ EXPERT_MATRICES = HOST_LAUNCHES + 1  # beyond the first of each kernel
 DISPATCHES = EXPERT_MATRICES + 1
 OVERLAPPED_DISPATCHES = DISPATCHES + 1
 COLLECTIVE_CALLS = OVERLAPPED_DISPATCHES + 1
-EXPOSED_US = slice(COLLECTIVE_CALLS + 1, COLLECTIVE_CALLS + 1 + len(LINKS))  # by link, as are the next two
+EXPOSED_US = slice(COLLECTIVE_CALLS + 1, COLLECTIVE_CALLS + 1 + len(LINKS))  # by link, as are the next three
 HIDDEN_US = slice(EXPOSED_US.stop, EXPOSED_US.stop + len(LINKS))
 SENT_BYTES = slice(HIDDEN_US.stop, HIDDEN_US.stop + len(LINKS))
-QUANTITIES = SENT_BYTES.stop
+BARRIERS = slice(SENT_BYTES.stop, SENT_BYTES.stop + len(LINKS))  # exposed collectives, each times log2 of its GPUs
+QUANTITIES = BARRIERS.stop
 
 TINY_US = 1e-9  # stands in for a time of zero in a divisor
 
@@ -203,6 +204,8 @@ def _add_exchanges(passes: Floats, used: _UsedLayers, candidates: Candidates) ->
     time_column = np.where(overlapped, HIDDEN_US.start, EXPOSED_US.start) + link
     np.add.at(passes, (layout, slot, direction, time_column), time_us)
     np.add.at(passes, (layout, slot, direction, SENT_BYTES.start + link), sent_bytes)
+    barriers = count * np.log2(gpus) * ~overlapped * (link != EXPERT_LINK)  # A dispatch has its own wait.
+    np.add.at(passes, (layout, slot, direction, BARRIERS.start + link), barriers)
     calls = count * (gpus > 1) * _is_outside_graphs(is_in_dispatcher, candidates)
     np.add.at(passes[..., COLLECTIVE_CALLS], (layout, slot, direction), calls)
 

@@ -2,9 +2,11 @@
 
 A pass. The host runs ahead of the GPU, so the slower of the two rules; when they are close, each waits now and then.
 
-    busy = kernels + collective × exposed traffic + hidden_share × hidden traffic
-    host = (launch_us × kernels launched + call_us × collectives) / host_speed
-    pass = (busy^q + host^q)^(1/q),  with q = 1 + sharpness
+    busy = kernels + collective × exposed traffic + barrier_us × barriers + hidden_share × hidden traffic
+    host = (launch_us × kernels launched + call_us × collectives + the experts' own work) / host_speed
+    pass = (busy^q + host^q)^(1/q) + sync_us × dispatches,  with q = 1 + sharpness
+
+The host does nothing for what a CUDA graph holds.
 
 Overlap. Traffic outside the layers may have a window of computing to run beside. What is hidden there still takes SMs
 and bandwidth.
@@ -33,6 +35,7 @@ from kerbitat.cluster.layers.whole_model import BLOCKS, EMBEDDING, FIRST_BLOCK, 
 from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates, sum_by_stage
 from kerbitat.cluster.step.passes import (
     BACKWARD,
+    BARRIERS,
     COLLECTIVE_CALLS,
     DISPATCHES,
     EXPERT_LINK,
@@ -133,6 +136,7 @@ def busy_of(passes: Floats, gpu_traits: Floats, dispatcher: Ints, constants: Con
     kernel_us += constants["gap_us"] * passes[..., LAUNCHES]
     memory_us = kernel_us * passes[..., MEMORY_US] / np.maximum(alone_us.sum(-1), TINY_US)
     links_us = constants["collective"] * passes[..., EXPOSED_US] + constants["hidden_share"] * passes[..., HIDDEN_US]
+    links_us += constants["barrier_us"] * passes[..., BARRIERS]
     links_us[..., EXPERT_LINK] *= np.array([constants[name] for name in DISPATCHERS])[dispatcher]
     return Busy(kernel_us - memory_us, memory_us, links_us)
 

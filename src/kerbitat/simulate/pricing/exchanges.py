@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from kerbitat.cost import training_runs
-from kerbitat.cost.collectives import Fabric, collective_us, curve_of, fabric_of
+from kerbitat.cost.collectives import Fabric, collective_us, fabric_of, with_logs
 from kerbitat.cost.costs import MODELLED, Costs, Floats, costs_of_times
 from kerbitat.gpus import Gpu
 from kerbitat.record import Group
@@ -22,7 +22,7 @@ _SHORTEST_US = 1.0
 
 def fabric_for(gpu: Gpu, scenario: Scenario) -> Fabric:
     fabric = fabric_of(gpu, scenario.gpus_per_node, scenario.network_gb_s_per_node)
-    return replace(fabric, measured=tuple(curve_of(test, fabric) for test in scenario.nccl_logs))
+    return with_logs(fabric, scenario.nccl_logs, gpu)
 
 
 def cost_of_exchanges(nodes: list[Node], fabrics: list[Fabric]) -> Costs:

@@ -10,6 +10,7 @@ Ranks that communicate go at the pace of the slowest GPU among them.
 """
 
 from dataclasses import replace
+from math import log2
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from kerbitat.cost import training_runs
 from kerbitat.cost.costs import Floats
 from kerbitat.simulate.engine import COMMUNICATION, COMPUTE
+from kerbitat.simulate.graph import Node
 from kerbitat.simulate.pricing.priced import PricedStep
 
 Chosen = NDArray[np.bool_]
@@ -35,11 +37,20 @@ def with_streams_sharing_the_gpu(priced: PricedStep) -> PricedStep:
     free = _with_times(priced, priced.costs.time_us * ~is_recorded_exchange)
     without_traffic = _slowed(free, is_main, is_aside, 1.0)
     constants = training_runs.fitted()
-    in_a_job = np.where(is_recorded_exchange, constants["collective"], 1.0)  # Each waits for its slowest rank.
+    in_a_job = np.where(is_recorded_exchange, constants["collective"], 1.0)
     in_a_job += is_kernel * training_runs.straggler_share(priced.graph.world_size, constants)
-    busy = _slowed(_with_times(priced, priced.costs.time_us * in_a_job), is_main, is_aside, 1.0)
+    barriers_us = constants["barrier_us"] * np.array([_barriers(node) for node in priced.graph.nodes])
+    busy = _slowed(_with_times(priced, priced.costs.time_us * in_a_job + barriers_us), is_main, is_aside, 1.0)
     busy = _slowed(busy, is_kernel, is_recorded_exchange, constants["hidden_share"], both=True)
     return replace(busy, without_traffic=without_traffic)
+
+
+def _barriers(node: Node) -> float:
+    """As in `cluster/step/passes.py`: a collective inside a layer waits for the slowest of its ranks."""
+    exchange = node.exchange
+    if not (exchange and exchange.group and exchange.group.shares_batch) or exchange.collective == "send_recv":
+        return 0.0
+    return log2(exchange.gpus)
 
 
 def _with_times(priced: PricedStep, time_us: Floats) -> PricedStep:
