@@ -139,4 +139,11 @@ def layers(e: Estimate) -> Table:
 
 
 def flags(e: Estimate) -> list[Block]:
-    return [Code(" \\\n".join(e.flags.arguments), f"Flags for {e.flags.framework}"), Notes(e.flags.notes)]
+    release = f"{e.flags.framework} {e.flags.version}"
+    if all(argument.startswith("--") for argument in e.flags.arguments):
+        settings = Code(" \\\n".join(e.flags.arguments), f"Flags for {release}")
+    else:
+        settings = Code("\n".join(e.flags.arguments), f"Recipe lines for {release}")
+    exports = "\n".join(f"export {variable}" for variable in e.flags.environment)
+    environment = [Code(exports, "Environment")] if exports else []
+    return [*environment, settings, Notes(e.flags.notes)]

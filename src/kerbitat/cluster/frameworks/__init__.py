@@ -1,1 +1,1 @@
-"""The flags that ask a training framework for a layout."""
+"""The settings that ask a training framework for a layout, and the layouts that each framework refuses."""
