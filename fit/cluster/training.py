@@ -54,7 +54,13 @@ EXPERT_PRIORS = {
     "sync_us": Prior(200, 0.7),
 }
 _EVIDENCE = 12  # chosen: each series counts as this many independent runs, or as its own number if that is less
-_AXIS_OF_SECTIONS = {"section_passes": 1, "model_counts": 1, "section_counts": 2, "fsdp_gather_us": 1, "fsdp_scatter_us": 1}
+_AXIS_OF_SECTIONS = {
+    "section_passes": 1,
+    "model_counts": 1,
+    "section_counts": 2,
+    "fsdp_gather_us": 1,
+    "fsdp_scatter_us": 1,
+}
 _IMBALANCES_TO_TRY = np.arange(1, 3, 0.1).round(1).tolist()
 _SIGMAS_TO_TRY = np.arange(0.01, 1, 0.001).round(3)
 
@@ -156,7 +162,10 @@ def _joined(workloads: list[Workload]) -> Workload:
 def _with_sections(workload: Workload, sections: int) -> Workload:
     """With empty kinds of block before the head, up to so many sections."""
     added = [HEAD] * (sections - workload.model_counts.shape[-1])
-    padded = {name: np.insert(getattr(workload, name), np.array(added, int), 0, axis) for name, axis in _AXIS_OF_SECTIONS.items()}
+    padded = {
+        name: np.insert(getattr(workload, name), np.array(added, int), 0, axis)
+        for name, axis in _AXIS_OF_SECTIONS.items()
+    }
     return workload._replace(**padded)
 
 
@@ -206,7 +215,11 @@ def _memory_table(runs: list[Run]) -> str:
         own = [(run, run.candidate()) for run in runs if run.publisher == publisher]
         peak_bytes = [memory_of(candidate).sum() for _, candidate in own]
         capacities = [candidate.job.cluster.capacity_bytes for _, candidate in own]
-        errors = [percent(np.log(peak / run.peak_bytes)) for peak, (run, _) in zip(peak_bytes, own, strict=True) if run.peak_bytes]
+        errors = [
+            percent(np.log(peak / run.peak_bytes))
+            for peak, (run, _) in zip(peak_bytes, own, strict=True)
+            if run.peak_bytes
+        ]
         figures = [len(errors), np.median(errors), max(errors)] if errors else ["–"] * 3
         rows.append([publisher, len(own), np.less_equal(peak_bytes, capacities).sum(), *figures])
     return markdown(["Publisher", "Runs", "Predicted to fit", "Peaks published", "Median error", "Worst"], rows)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from kerbitat.cluster.frameworks.rules import refusals
 from kerbitat.cluster.job.hardware import Cluster
 from kerbitat.cluster.job.layout import SHARD_GRADIENTS, Layout, given_keys
 from kerbitat.cluster.job.tables import Job, has_fused_attention
@@ -43,6 +44,7 @@ DOES_NOT_FIT = NoticeKind(
     "This layout does not fit: it needs {peak_gib:,.1f} GiB, and each GPU has {capacity_gib:,.1f} GiB to give. "
     "A search lists those that do.",
 )
+NO_LAUNCH = NoticeKind("cluster_does_not_launch", Weight.CRITICAL, "This layout does not launch as it is. {reason}")
 NEARLY_FULL = NoticeKind(
     "cluster_nearly_full",
     Weight.MAJOR,
@@ -110,11 +112,12 @@ def notices_of(candidate: Candidates, layout: Layout, *, peak_bytes: int, step_u
     if not has_fused_attention(job.cluster.gpu):
         notices.append(NO_FUSED_ATTENTION(model=job.cluster.gpu.name))
     notices += _about_memory(job.cluster, peak_bytes)
+    notices += [NO_LAUNCH(reason=refusal.reason) for refusal in refusals(job, candidate.layouts)]
     notices += _about_layout(candidate, layout)
     notices += _about_links(candidate, step_us)
     if mfu > _BEST_MFU:
         notices.append(HIGH_MFU(mfu=mfu))
-    return notices + candidate.op_times.notices
+    return notices + candidate.known.op_times.notices
 
 
 def _about_units(job: Job) -> Iterator[Notice]:

@@ -101,7 +101,7 @@ class Estimate(Struct, kw_only=True):
 class Ranking(Results[Estimate]):
     """The fastest layouts that fit, best first."""
 
-    considered: int = 0  # valid layouts, counting each placement
+    considered: int = 0  # counting each placement, but no larger micro-batch than one that does not fit
     fitting: int = 0
 
 

@@ -1,6 +1,6 @@
 """`sweep` and `scaling`: a job on other kinds and numbers of GPUs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import product
 from typing import Any
 
@@ -11,6 +11,7 @@ from kerbitat.cluster.job.layout_rules import first_problem, read_layout
 from kerbitat.cluster.job.tables import JobLike, read_job, tables_of
 from kerbitat.cluster.results import Point
 from kerbitat.cluster.searching.ranking import search
+from kerbitat.cluster.step.memory import HEADROOM
 from kerbitat.common.keys import MOST_GPUS
 from kerbitat.common.wording import shown
 from kerbitat.display import Results
@@ -26,10 +27,13 @@ def sweep(
     gpus: Iterable[str] | None = None,
     counts: Iterable[int] | None = None,
     prices: Mapping[str, float] | None = None,
+    headroom: float = HEADROOM,
+    progress: Callable[[float], None] | None = None,
 ) -> list[Point]:
     """The best layout for each kind and number of GPUs, which are the job's own where not given.
 
     `prices` has dollars an hour by GPU. Where no layout fits, the point has the reason instead of an estimate.
+    `headroom` and `progress` are as in `search`.
     """
     tables = tables_of(job)
     names = _choices(gpus)
@@ -39,7 +43,15 @@ def sweep(
             raise InputError(f"gpus holds {shown(name)}. Give names there, and numbers of GPUs as counts.")
     # All are made first, so that an unknown name is found before any search.
     jobs = [on_cluster(tables, name, number, prices) for name, number in product(names, numbers)]
-    return Results(_best_point(moved) for moved in jobs)
+    points: Results[Point] = Results()
+
+    def report(share: float) -> None:
+        if progress:
+            progress((len(points) + share) / len(jobs))
+
+    for moved in jobs:
+        points.append(_best_point(moved, headroom, report))
+    return points
 
 
 def _choices(given: object) -> list[Any]:
@@ -49,9 +61,9 @@ def _choices(given: object) -> list[Any]:
     return list(given) or [None]
 
 
-def _best_point(tables: dict[str, Any]) -> Point:
+def _best_point(tables: dict[str, Any], headroom: float, progress: Callable[[float], None]) -> Point:
     try:
-        best = search(tables, top=1)[0]
+        best = search(tables, 1, headroom, progress)[0]
     except LayoutError as error:
         cluster = tables["cluster"]
         return Point(gpu=cluster["gpu"], gpus=int(cluster["gpus"]), estimate=None, reason=str(error))

@@ -159,11 +159,15 @@ def _is_from_other_gpu(test: LinkTest, gpu: Gpu) -> bool:
 
 
 def with_logs(fabric: Fabric, tests: Iterable[LinkTest], gpu: Gpu) -> Fabric:
-    return replace(fabric, measured=tuple(curve_of(test, fabric) for test in tests if not _is_from_other_gpu(test, gpu)))
+    return replace(
+        fabric, measured=tuple(curve_of(test, fabric) for test in tests if not _is_from_other_gpu(test, gpu))
+    )
 
 
 def notices_on_logs(tests: Iterable[LinkTest], gpu: Gpu) -> list[Notice]:
-    return distinct(_OTHER_GPUS_LOG(logged=test.device, target=gpu.name) for test in tests if _is_from_other_gpu(test, gpu))
+    return distinct(
+        _OTHER_GPUS_LOG(logged=test.device, target=gpu.name) for test in tests if _is_from_other_gpu(test, gpu)
+    )
 
 
 def curve_of(test: LinkTest, fabric: Fabric) -> Curve:

@@ -46,6 +46,9 @@ def options(layout: Mapping[str, Any]) -> list[str]:
         "sp": layout["sequence_parallel"] and layout["tp"] > 1,
         "tp overlap": layout["tp_overlap"] and layout["tp"] > 1,
         layout["cp_mode"]: layout["cp"] > 1,
+        f"expert tp {layout.get('expert_tp')}": layout.get("expert_tp", 1) > 1,
+        f"by {layout.get('dispatcher')}": layout.get("dispatcher", "all-to-all") != "all-to-all",
+        "ep overlap": layout.get("ep_overlap", False),
         f"recompute {layout['recompute']}": layout["recompute"] != "none",
         layout["order"]: layout["order"] != _USUAL_ORDER,
     }

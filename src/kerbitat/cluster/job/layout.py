@@ -26,7 +26,7 @@ ZERO_STAGES = range(4)
 SHARD_NOTHING, SHARD_OPTIMIZER, SHARD_GRADIENTS, SHARD_WEIGHTS = ZERO_STAGES
 
 
-class Layout(Struct, kw_only=True):
+class Layout(Struct, kw_only=True, gc=False):
     """dp × tp × pp × cp is the number of GPUs."""
 
     dp: Degree = 0  # data parallelism; 0: whatever the other degrees leave

@@ -110,7 +110,9 @@ def grouped_matmuls(experts: int, rows: int, inputs: int, outputs: int, precisio
     input_gradient = _matmul(1, rows, outputs, experts * inputs, precision)
     weight_gradient = _matmul(1, experts * outputs, rows, inputs, precision, left_transposed=True)
     kind = "fp8_grouped_matmul" if precision is FP8 else "grouped_matmul"
-    forward, *backward = (one._replace(kind=kind, matrices=experts) for one in (output, input_gradient, weight_gradient))
+    forward, *backward = (
+        one._replace(kind=kind, matrices=experts) for one in (output, input_gradient, weight_gradient)
+    )
     return Passes((forward,), tuple(backward))
 
 

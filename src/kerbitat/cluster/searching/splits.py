@@ -13,7 +13,7 @@ from kerbitat.cluster.job.tables import Job
 from kerbitat.common.integers import divisors
 from kerbitat.errors import InputError, LayoutError
 
-MOST_SPLITS = 2_000_000  # chosen; each has up to 36 sets of options, and its placements
+MOST_SPLITS = 2_000_000  # chosen; each has up to 48 sets of options, and its placements
 
 Choices = Mapping[str, Sequence[Any]]  # the values to try for some keys
 
@@ -68,19 +68,20 @@ def _batch_choices(job: Job, layout: Layout) -> Choices:
 
 
 def _sequence_choices(job: Job, layout: Layout) -> Choices:
-    return {"sequence_parallel": [False, True]}
+    """Without it, every GPU of `tp` would send the same tokens to the experts."""
+    return {"sequence_parallel": [layout.tp > 1] if job.model.experts else [False, True]}
 
 
 _STEPS = (
     _Step(_tensor_choices, rules.tensor_problem),
     _Step(_context_choices, rules.context_problem),
+    _Step(_sequence_choices, rules.sequence_problem),
     _Step(_stage_choices, None),
     _Step(_data_choices, rules.count_problem),
     _Step(_expert_choices, rules.expert_problem),
     _Step(_dispatcher_choices, None),
     _Step(_chunk_choices, rules.pipeline_problem),
     _Step(_batch_choices, rules.batch_problem),
-    _Step(_sequence_choices, rules.sequence_problem),
 )
 
 
@@ -89,19 +90,12 @@ def valid_splits(job: Job, fixed: Choices) -> list[Layout]:
     layouts = [Layout()]
     for step in _STEPS:
         layouts = _after_step(job, fixed, layouts, step)
-    # Those that share their layers go into one batch. Those with few tokens, the easiest to rule out, go last.
-    return sorted(layouts, key=lambda layout: (layout.cp / layout.micro_batch, layout.tp, layout.cp))
+    return layouts
 
 
 def _after_step(job: Job, fixed: Choices, layouts: list[Layout], step: _Step) -> list[Layout]:
-    def choices_for(layout: Layout) -> Choices:
-        return {key: fixed.get(key, free) for key, free in step.choices(job, layout).items()}
-
-    planned = 0
-    for layout in layouts:
-        planned += prod(map(len, choices_for(layout).values()))
-    if step is not _STEPS[-1]:
-        planned *= 2  # the last step nearly doubles them, which is counted in early so that the error comes quickly
+    all_choices = [{key: fixed.get(key, free) for key, free in step.choices(job, one).items()} for one in layouts]
+    planned = sum(prod(map(len, choices.values())) for choices in all_choices)
     if planned > MOST_SPLITS:
         raise InputError(
             f"This job splits in more than {MOST_SPLITS:,} ways. "
@@ -110,8 +104,8 @@ def _after_step(job: Job, fixed: Choices, layouts: list[Layout], step: _Step) ->
 
     valid = []
     first_problem = None
-    for layout in layouts:
-        for extended in _extensions(layout, choices_for(layout)):
+    for layout, choices in zip(layouts, all_choices, strict=True):
+        for extended in _extensions(layout, choices):
             problem = step.rule(job, extended) if step.rule else None
             if problem is None:
                 valid.append(extended)

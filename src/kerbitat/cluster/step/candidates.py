@@ -9,12 +9,12 @@ import numpy as np
 from kerbitat.cluster.job.layout import DISPATCHERS, Layout
 from kerbitat.cluster.job.stages import blocks_by_stage
 from kerbitat.cluster.job.tables import Job
-from kerbitat.cluster.layers.layer import Shard
+from kerbitat.cluster.layers.layer import Layer, Shard
 from kerbitat.cluster.layers.whole_model import BLOCKS, EMBEDDING, HEAD, Layers
 from kerbitat.cluster.step.layer_table import DENSE, LayerTable, layer_table
 from kerbitat.cluster.step.layout_arrays import LayoutArrays, arrays_of
 from kerbitat.cluster.step.op_times import OpTimes
-from kerbitat.cluster.step.rows import Mask, group_rows
+from kerbitat.cluster.step.rows import Mask, RowGroups, group_rows
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.precision import FP8
 
@@ -28,7 +28,7 @@ class Candidates:
     layouts: LayoutArrays
     table: LayerTable
     shard: Ints  # [N]: each layout's row in the table
-    op_times: OpTimes
+    known: "Known"
 
     def take(self, rows: Ints | Mask) -> "Candidates":
         return replace(self, layouts=self.layouts.take(rows), shard=self.shard[rows])
@@ -43,14 +43,21 @@ class Candidates:
         return (self.layouts.ep_overlap > 0) & self.layouts.ep_can_overlap & (self.micro_batches > 1)
 
     @cached_property
+    def _pipelines(self) -> RowGroups:
+        layouts = self.layouts
+        return group_rows(layouts.pp, layouts.interleave, layouts.first_stage_layers, layouts.last_stage_layers)
+
+    @property
+    def pipeline(self) -> Ints:
+        """[N]: a number that layouts share if they cut the model into the same stages."""
+        return self._pipelines.group_of_row
+
+    @cached_property
     def section_counts(self) -> Floats:
         """[N, stage kinds, sections]: how many of each section a stage has."""
-        layouts = self.layouts
-        alike = group_rows(layouts.pp, layouts.interleave, layouts.first_stage_layers, layouts.last_stage_layers)
-        counts = [
-            _by_kind_of_stage(section_counts_by_stage(self.job, layouts.pipeline(row))) for row in alike.first_row
-        ]
-        return np.array(counts)[alike.group_of_row]
+        pipelines = map(self.layouts.pipeline, self._pipelines.first_row)
+        counts = [_by_kind_of_stage(section_counts_by_stage(self.job, pipeline)) for pipeline in pipelines]
+        return np.array(counts)[self.pipeline]
 
     @cached_property
     def tied_parameters(self) -> Floats:
@@ -99,10 +106,11 @@ class Known(NamedTuple):
 
     layers: Layers
     op_times: OpTimes
+    passes: dict[Layer, Floats]  # as `passes_without_traffic` has found them
 
     @classmethod
     def of(cls, job: Job) -> "Known":
-        return cls(Layers(job.model, job.training), OpTimes(job.cluster.gpu))
+        return cls(Layers(job.model, job.training), OpTimes(job.cluster.gpu), {})
 
 
 def candidates_of(job: Job, layouts: LayoutArrays, known: Known | None = None) -> Candidates:
@@ -113,7 +121,7 @@ def candidates_of(job: Job, layouts: LayoutArrays, known: Known | None = None) -
     for row in alike.first_row:
         fields = {name: column[row].item() for name, column in columns.items()}
         shards.append(Shard(job.training.sequence, **fields | {"dispatcher": DISPATCHERS[fields["dispatcher"]]}))
-    return Candidates(job, layouts, layer_table(known.layers, shards), alike.group_of_row, known.op_times)
+    return Candidates(job, layouts, layer_table(known.layers, shards), alike.group_of_row, known)
 
 
 def single_candidate(job: Job, layout: Layout) -> Candidates:

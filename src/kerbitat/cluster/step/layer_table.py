@@ -70,13 +70,17 @@ class LayerTable:
     @cached_property
     def fp8_parameters(self) -> Floats:
         """[shards, sections]: those of them that are multiplied in FP8."""
-        in_fp8 = [any(kernel.kind in FP8_KINDS for kernel in forward_kernels(layer)) for layer in self.layers]
+        in_fp8 = [layer.parameters > 0 and _is_in_fp8(layer) for layer in self.layers]
         return self.sum_by_section(self.of_slots("parameters") * np.array(in_fp8)[self.layer_index])
 
     @cached_property
     def embedding_parameters(self) -> Floats:
         """[shards]: those of the table that a tied head shares."""
         return self.of_slots("parameters")[:, _EMBEDDING_TABLE_SLOT]
+
+
+def _is_in_fp8(layer: Layer) -> bool:
+    return any(kernel.kind in FP8_KINDS for kernel in forward_kernels(layer))
 
 
 def layer_table(model: Layers, shards: list[Shard]) -> LayerTable:

@@ -31,6 +31,7 @@ from kerbitat.cluster.layers.kernels import FLOAT_BYTES, HALF_BYTES
 from kerbitat.cluster.layers.whole_model import BLOCKS, HEAD
 from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, STAGE_KINDS, Candidates, sum_by_stage
 from kerbitat.cluster.step.layer_table import RECOMPUTE_FULL, LayerTable
+from kerbitat.cluster.step.rows import group_rows
 from kerbitat.cost.costs import Floats, Ints
 
 HEADROOM = 0.07  # chosen: the share of a GPU's memory that fragmentation may take
@@ -58,7 +59,9 @@ class _MicroBatch(NamedTuple):
 def memory_of(candidates: Candidates) -> Floats:
     """Bytes [N, MEMORY_KINDS] on the fullest stage."""
     counts = candidates.section_counts
-    state = _model_state(candidates)
+    layouts = candidates.layouts
+    alike = group_rows(candidates.shard, candidates.pipeline, layouts.dp, layouts.zero)
+    state = _ModelState(*(held[alike.group_of_row] for held in _model_state(candidates.take(alike.first_row))))
 
     micro_batch = _micro_batch(candidates.table, candidates.job.model.hidden)
     way = candidates.layouts.recompute

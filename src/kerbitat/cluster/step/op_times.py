@@ -32,7 +32,7 @@ class OpTimes:
         unknown = [call for call in calls if call not in self._known]
         if unknown:
             self._price(list(dict.fromkeys(unknown)))
-        rows = np.array([self._known[call] for call in calls])
+        rows = np.array([self._known[call] for call in calls]).reshape(len(calls), len(OpCosts._fields))
         return OpCosts(*rows.T)
 
     def _price(self, calls: list[Call]) -> None:

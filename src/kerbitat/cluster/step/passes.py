@@ -68,29 +68,30 @@ class _UsedLayers(NamedTuple):
 
 def passes_of(candidates: Candidates) -> Floats:
     """[N, slots, directions, QUANTITIES]."""
-    used = _used_layers(candidates, candidates.shard)
-    passes = _kernel_passes(used.layers, candidates)[used.layer_index]
+    used = _used_layers(candidates)
+    passes = passes_without_traffic(used.layers, candidates)[used.layer_index]
     _add_exchanges(passes, used, candidates)
     _expose_what_outlasts_the_kernels(passes)
     _hide_expert_traffic(passes, candidates)
     return passes
 
 
-def passes_without_traffic(candidates: Candidates, shards: Ints) -> Floats:
-    """[shards, slots, directions, QUANTITIES] for some rows of the layer table."""
-    used = _used_layers(candidates, shards)
-    return _kernel_passes(used.layers, candidates)[used.layer_index]
-
-
-def _used_layers(candidates: Candidates, shards: Ints) -> _UsedLayers:
-    in_table = candidates.table.layer_index[shards]
+def _used_layers(candidates: Candidates) -> _UsedLayers:
+    in_table = candidates.table.layer_index[candidates.shard]
     used, renumbered = np.unique(in_table, return_inverse=True)
     layers = [candidates.table.layers[index] for index in used]
     return _UsedLayers(layers, renumbered.reshape(in_table.shape))
 
 
-def _kernel_passes(layers: Sequence[Layer], candidates: Candidates) -> Floats:
+def passes_without_traffic(layers: Sequence[Layer], candidates: Candidates) -> Floats:
     """[layers, directions, QUANTITIES]."""
+    known = candidates.known.passes
+    if unknown := [layer for layer in layers if layer not in known]:
+        known.update(zip(unknown, _kernel_passes(unknown, candidates), strict=True))
+    return np.array([known[layer] for layer in layers])
+
+
+def _kernel_passes(layers: Sequence[Layer], candidates: Candidates) -> Floats:
     all_passes = []
     for layer in layers:
         all_passes += [forward_kernels(layer), backward_kernels(layer)]
@@ -111,12 +112,10 @@ def _kernel_passes(layers: Sequence[Layer], candidates: Candidates) -> Floats:
             run_counts.append(kernel.runs)
             matrices.append(kernel.matrices)
             routed.append(kernel.is_routed)
-    owner = np.array(pass_indices)
-    call = np.array(call_indices)
-    kind = np.array(kinds)
+    owner, call, kind = (np.array(indices, dtype=int) for indices in (pass_indices, call_indices, kinds))
     runs = np.array(run_counts, dtype=float)
 
-    costs = candidates.op_times.of(list(index_of_call))
+    costs = candidates.known.op_times.of(list(index_of_call))
     time_us = costs.time_us[call]
     # A kernel with no arithmetic to speak of is all data movement, whether DRAM or its SMs set the pace.
     memory_us = time_us * np.where(kind < len(ARITHMETIC_KINDS), costs.memory_share[call], 1.0)
@@ -127,7 +126,7 @@ def _kernel_passes(layers: Sequence[Layer], candidates: Candidates) -> Floats:
     np.add.at(passes[:, LAUNCHES], owner, runs)
     np.add.at(passes[:, FLOPS], owner, runs * costs.flops[call])
     np.add.at(passes[:, MOVED_BYTES], owner, runs * costs.nbytes[call])
-    launched = runs * _is_outside_graphs(np.array(routed), candidates)
+    launched = runs * _is_outside_graphs(np.array(routed, dtype=bool), candidates)
     np.add.at(passes[:, HOST_LAUNCHES], owner, launched)
     np.add.at(passes[:, EXPERT_MATRICES], owner, launched * (np.array(matrices) - 1))
 

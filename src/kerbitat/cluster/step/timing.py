@@ -29,9 +29,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerbitat.cluster.job.layout import DISPATCHERS
+from kerbitat.cluster.job.layout import DISPATCHERS, RECOMPUTE
 from kerbitat.cluster.layers.kernels import KINDS
-from kerbitat.cluster.layers.whole_model import BLOCKS, EMBEDDING, FIRST_BLOCK, section_counts_of
+from kerbitat.cluster.layers.whole_model import EMBEDDING, FIRST_BLOCK, section_counts_of
 from kerbitat.cluster.step.candidates import FIRST, LAST, MIDDLE, Candidates, sum_by_stage
 from kerbitat.cluster.step.passes import (
     BACKWARD,
@@ -147,10 +147,8 @@ def _section_times(workload: Workload, constants: Constants) -> _SectionTimes:
     busy = busy_of(passes, workload.long_run_traits[:, None, None], workload.dispatcher[:, None, None], constants)
     kernel_us = busy.compute_us + busy.memory_us
     busy_us = kernel_us + busy.links_us.sum(-1)
-    host_us = sum(constants[name] * passes[..., quantity] for name, quantity in _HOST_WORK.items())
-    host_us /= workload.host_speed[:, None, None]
-    pass_us = _smooth_maximum(busy_us, host_us, 1 + constants["sharpness"])
-    pass_us += constants["sync_us"] * passes[..., DISPATCHES] / workload.host_speed[:, None, None]
+    host_us, sync_us = _host_us(passes, workload.host_speed[:, None, None], constants)
+    pass_us = _smooth_maximum(busy_us, host_us, 1 + constants["sharpness"]) + sync_us
 
     compute = busy.compute_us[..., FORWARD] + busy.compute_us[..., BACKWARD]
     memory = busy.memory_us[..., FORWARD] + busy.memory_us[..., BACKWARD]
@@ -163,6 +161,12 @@ def _section_times(workload: Workload, constants: Constants) -> _SectionTimes:
     backward = pass_us[..., BACKWARD] + pass_us[..., REPEATED_FORWARD]
     by_direction = np.stack([forward, backward], axis=-1)
     return _SectionTimes(by_cause[workload.variant], by_direction[workload.variant])
+
+
+def _host_us(passes: Floats, host_speed: Floats | float, constants: Constants) -> tuple[Floats, Floats]:
+    """What the host does while the GPU may be at work, and what it does while the GPU waits."""
+    ahead_us = passes[..., list(_HOST_WORK.values())] @ [constants[name] for name in _HOST_WORK]
+    return ahead_us / host_speed, constants["sync_us"] * passes[..., DISPATCHES] / host_speed
 
 
 def _smooth_maximum(one_us: Floats, other_us: Floats, power: float) -> Floats:
@@ -238,18 +242,27 @@ def _bubble_us(workload: Workload, stage_us: Floats, section_us: Floats) -> Floa
 
 
 def lower_bound_us(candidates: Candidates, constants: Constants) -> Floats:
-    """[N]: the pipeline's time with nothing but the blocks' kernels. This is quick, and holds for every placement."""
+    """[N]: the pipeline's time with no traffic. This is quick, and holds for every placement."""
     layouts = candidates.layouts
     table = candidates.table
-    shards, shard_of_layout = np.unique(candidates.shard, return_inverse=True)
-    passes = passes_without_traffic(candidates, shards)
-    busy = busy_of(passes, long_run_traits(candidates.job.cluster.gpu), np.array(0), constants)
-    kernel_us = busy.compute_us + busy.memory_us  # [shards, slots, directions]
-    with_repeats_us = kernel_us.sum(-1, keepdims=True) + kernel_us[..., FORWARD, None] * table.recomputed[shards]
-    section_us = np.einsum("swc,swr->src", table.in_section[shards], with_repeats_us)  # [shards, ways, sections]
-    block_us = section_us[shard_of_layout, layouts.recompute, BLOCKS]
+    cluster = candidates.job.cluster
+    passes = passes_without_traffic(table.layers, candidates)  # [layers, directions, QUANTITIES]
+    busy = busy_of(passes, long_run_traits(cluster.gpu), np.array(0), constants)
+    parts_us = np.stack([busy.compute_us + busy.memory_us, *_host_us(passes, cluster.host_speed, constants)], axis=-1)
 
-    # The pipeline's formula: m × fullest + (all - fullest) / v.
-    fullest_us = sum_by_stage(candidates.section_counts[..., BLOCKS], block_us).max(-1)
-    all_us = block_us @ section_counts_of(candidates.job.model)[BLOCKS]
-    return candidates.micro_batches * fullest_us + (all_us - fullest_us) / layouts.interleave
+    def section_us(direction: int, runs: Floats) -> Floats:
+        """[shards, sections], where `runs` is [shards, sections, slots]."""
+        kernel_us, host_us, sync_us = np.moveaxis(runs @ parts_us[table.layer_index, direction], -1, 0)
+        return _smooth_maximum(kernel_us, host_us, 1 + constants["sharpness"]) + sync_us
+
+    in_section = table.in_section.transpose(0, 2, 1)
+    once_us = section_us(FORWARD, in_section) + section_us(BACKWARD, in_section)
+    repeats = (in_section * table.recomputed[:, None, :, way] for way in range(len(RECOMPUTE)))
+    by_way_us = np.stack([once_us + section_us(FORWARD, runs) for runs in repeats])
+    own_us = by_way_us[layouts.recompute, candidates.shard]  # [N, sections]
+
+    # The pipeline's formula: m × slowest + (all - slowest) / v.
+    slowest_us = sum_by_stage(candidates.section_counts, own_us).max(-1)
+    all_us = own_us @ section_counts_of(candidates.job.model)
+    pipeline_us = candidates.micro_batches * slowest_us + (all_us - slowest_us) / layouts.interleave
+    return pipeline_us * (1 + straggler_share(cluster.gpus, constants))

@@ -87,10 +87,7 @@ def workload_of(candidates: Candidates) -> Workload:
     alike = group_rows(
         candidates.shard,
         layouts.dp,
-        layouts.pp,
-        layouts.interleave,
-        layouts.first_stage_layers,
-        layouts.last_stage_layers,
+        candidates.pipeline,
         layouts.zero,
         layouts.order,
         layouts.dp_overlap,
@@ -165,5 +162,5 @@ def _optimizer_us(candidates: Candidates) -> Floats:
     cleared = np.where(zero >= SHARD_GRADIENTS, candidates.sharded_parameters, candidates.parameters)
     section_bytes = (_UPDATE_BYTES * updated + gradient_bytes(candidates)[:, None, None] * cleared).sum(-1)
     stage_bytes = sum_by_stage(candidates.section_counts, section_bytes)
-    large_kernel = candidates.op_times.of([elementwise(_LARGE_KERNEL_ELEMENTS, FLOAT_COPY_BYTES).call])
+    large_kernel = candidates.known.op_times.of([elementwise(_LARGE_KERNEL_ELEMENTS, FLOAT_COPY_BYTES).call])
     return stage_bytes.max(-1) * large_kernel.time_us / large_kernel.nbytes
