@@ -12,12 +12,14 @@ from kerbitat.cli.app import COMMANDS
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
-OPEN_TO_ALL = {"errors", "files", "display", "notices", "precision", "version"}
+OPEN_TO_ALL = {"errors", "common", "configs", "files", "display", "notices", "precision", "version"}
 BASE = {"record", "gpus", "ops"}
-LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "prediction", "cluster", "measure"}
+LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "prediction", "transformer", "cluster", "measure"}
 MAY_IMPORT = {
     "errors": set(),
     "files": set(),
+    "common": set(),
+    "configs": set(),
     "display": set(),
     "notices": set(),
     "precision": set(),
@@ -30,7 +32,8 @@ MAY_IMPORT = {
     "capture": BASE | {"readers"},
     "simulate": BASE | {"cost"},
     "prediction": BASE | {"cost", "simulate", "readers"},
-    "cluster": BASE | {"cost", "readers"},
+    "transformer": {"capture"},
+    "cluster": BASE | {"cost", "readers", "transformer"},
     "measure": BASE | {"cost", "readers", "capture"},
     "report": LIBRARY - {"readers", "capture"},
     "cli": LIBRARY | {"report"},
@@ -38,7 +41,7 @@ MAY_IMPORT = {
     "__init__": {"report"},
     "__main__": {"cli"},
 }
-ONLY_INSIDE_FUNCTIONS = {("__init__", "report")}
+ONLY_INSIDE_FUNCTIONS = {("__init__", "report"), ("transformer", "capture")}
 NEED_TORCH = {"torch", "torchvision", "timm", "transformers", "triton"}
 
 

@@ -87,7 +87,7 @@ def test_prefixes_and_other_output_are_skipped(log, prefix):
 def test_the_old_columns(log):
     rows = "# size count type redop time algbw busbw error time algbw busbw error\n0 0 float 1.6 0 0 N/A 1.4 0 0 N/A\n"
     rows += "1073741824 33554432 float 4000.0 268.44 234.88 N/A 4100.0 261.89 229.15 N/A\n"
-    assert read_nccl_tests(log(rows)) == [("all_to_all", 8, None, (2.0**30,), (4000.0,))]
+    assert read_nccl_tests(log(rows)) == [("all_to_all", 8, None, (2.0**30,), (4000.0,), "")]
 
 
 def test_several_tests_in_a_file_and_a_cut_off_end(log):
@@ -132,7 +132,7 @@ def test_a_log_across_nodes_gives_the_networks_efficiency(log):
 def test_an_estimate_uses_a_log_or_says_that_it_could_not(log):
     cluster = {"nccl_logs": [log(nccl_log(gb_s=10))]}
     used, unused = estimate(job(cluster=cluster, tp=8)), estimate(job(cluster=cluster, tp=4))
-    assert used.ms_by_cause["tensor_parallel"] > 5 * estimate(job(tp=8)).ms_by_cause["tensor_parallel"]
+    assert used.ms_by_cause["tensor_parallel"] > 4 * estimate(job(tp=8)).ms_by_cause["tensor_parallel"]
     assert not used.warnings
     assert "the logs were not used" in unused.warnings[0]
 

@@ -131,7 +131,7 @@ def test_defaults_that_move_the_answer_are_stated():
 
 
 def test_what_no_run_checks_is_marked_and_has_a_wider_range():
-    dense, sparse = (estimate(job(LARGE | more, micro_batch=8)) for more in ({}, {"experts": 2}))
+    dense, sparse = (estimate(job(LARGE | more, (), {"gpu": "A100"}, micro_batch=8)) for more in ({}, {"experts": 2}))
     assert any("No published run" in warning for warning in sparse.warnings)
     assert sparse.high_ms / sparse.step_ms > dense.high_ms / dense.step_ms
 

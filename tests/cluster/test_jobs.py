@@ -18,7 +18,7 @@ SAMPLE = Path(__file__).parent / "samples/job-v1.toml"
 
 def test_version_1_is_read_with_the_files_beside_it():
     e = estimate(SAMPLE)
-    assert e.layout == tomllib.loads(SAMPLE.read_text())["layout"]
+    assert e.layout.items() >= tomllib.loads(SAMPLE.read_text())["layout"].items()
     assert [stage.layers for stage in e.stages] == [5, 3]
     assert e.cost_usd == pytest.approx(e.days * 24 * 32 * 2.5)
     fabric = read_job(SAMPLE).cluster.fabric

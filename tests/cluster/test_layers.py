@@ -100,7 +100,7 @@ def test_experts_under_expert_parallelism():
     assert e.sent_bytes_by_group["dp"] == (4 + 2) * (others * 7 / 8 + in_experts / 4 / 2)
     assert e.memory_bytes_by_kind["weights"] == 2 * (others + in_experts / 4)
     assert e.memory_bytes_by_kind["optimizer"] == 12 * (others / 8 + in_experts / 4 / 2)
-    assert stored_in_a_block(e) == 2 * S * (8 * H + chosen * (2 * H + 3 * ffn)) + 4 * S * (HEADS + experts)
+    assert stored_in_a_block(e) == 2 * S * (8 * H + chosen * (H + 3 * ffn)) + 4 * S * (HEADS + experts)
 
 
 def test_summa_on_a_grid_of_two_by_four():

@@ -193,8 +193,9 @@ def assumptions_of(job: Job, layout: Layout, eager: bool) -> list[str]:
         )
     if assumes_even_routing(job, layout):
         assumptions.append(
-            "Tokens are taken to spread evenly over the experts, as benchmarks force them to. The slow end of the range "
-            f"allows for a real router. To price one, and its memory, set training.imbalance = {fitted()['imbalance']:g}."
+            "Tokens are taken to spread evenly over the experts, as benchmarks force them to. The slow end of the "
+            "range allows for a real router. To price one, and its memory, set training.imbalance = "
+            f"{fitted()['imbalance']:g}."
         )
     if layout.dispatcher != "all-to-all" and "dispatcher" not in given_keys(job):
         assumptions.append(

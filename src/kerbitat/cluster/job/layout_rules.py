@@ -7,7 +7,7 @@ from collections.abc import Callable
 from math import gcd
 
 from kerbitat.cluster.job.layout import Layout, checked_value, default_dispatcher, default_dp_overlap, given_keys
-from kerbitat.cluster.job.tables import Job
+from kerbitat.cluster.job.tables import Job, has_fused_attention
 from kerbitat.common.integers import divisors, round_up
 from kerbitat.common.wording import closest, either
 from kerbitat.errors import InputError, LayoutError
@@ -76,7 +76,7 @@ def tensor_problem(job: Job, layout: Layout) -> str | None:
 
     def unsplit(count: int) -> str | None:
         """Several GPUs may share a KV head."""
-        if model.kv_heads % count and count % model.kv_heads:
+        if model.heads % count == 0 and model.kv_heads % count and count % model.kv_heads:
             return f"{model.kv_heads} KV heads"
         return next((f"{size} {name}" for name, size in sizes.items() if size % count), None)
 
@@ -108,7 +108,7 @@ def context_problem(job: Job, layout: Layout) -> str | None:
             f"All-to-all cp={cp} does not divide the {kv_heads} KV heads that tp={layout.tp} leaves each GPU. "
             f'Try cp={closest(divisors(kv_heads), cp)}, or cp_mode="ring".'
         )
-    if ring and job.training.attention != "flash":
+    if ring and job.training.attention != "flash" and has_fused_attention(job.cluster.gpu):
         return f'A ring of cp={cp} needs flash attention. Set training.attention="flash", or cp_mode="all-to-all".'
     return None
 
@@ -146,7 +146,8 @@ def expert_problem(job: Job, layout: Layout) -> str | None:
     groups = gpus // expert_tp
     if model.experts % ep or groups % ep:
         valid = closest(divisors(gcd(model.experts, groups)), ep)
-        return f"ep={ep} must divide both the {model.experts} experts and dp × cp × tp / expert_tp = {groups}. Try {valid}."
+        left = f"dp × cp × tp / expert_tp = {groups}"
+        return f"ep={ep} must divide both the {model.experts} experts and {left}. Try {valid}."
     return None
 
 

@@ -44,7 +44,7 @@ class Placements(NamedTuple):
 
 
 class Space:
-    """Each split with each set of options. A key of the job's layout is fixed, or chosen from the list that it holds."""
+    """Each split with each set of options. A key of the job's layout is fixed, or chosen from its list."""
 
     def __init__(self, job: Job) -> None:
         self.job = job

@@ -9,8 +9,8 @@ For a stage with P parameters on each GPU, and r replicas of them, in bytes:
     3      2 × those gathered     4 P / r + unreduced     12 P / r
 
 Up to ZeRO 1, gradients that are reduced in 16 bits are also kept in 16, and the optimizer has its own fp32 copy: 2 P
-and 16 P. Without ZeRO, FP8 keeps each of its weights twice more, as it is and transposed. With it, these two copies take
-the place of the 16-bit one.
+and 16 P. Without ZeRO, FP8 keeps each of its weights twice more, as it is and transposed. With it, these two copies
+take the place of the 16-bit one.
 
     activations = Σ over the stage's sections of (micro-batches in flight × the bytes that one of them stores)
     temporaries = the most that any of its sections needs for a backward pass: what it recomputes, and one scratch
