@@ -2,11 +2,10 @@
 
 The API is in `estimating.py`, `searching/ranking.py` and `sweeps.py`, and what it returns in `results.py`. Below it:
 
-    common/        checks of keys, pieces of error messages, small arithmetic
-    transformer/   the model's description, and its layers as ops on one GPU
+    layers/        the model's layers as ops on one GPU
     job/           a job's file and tables, its hardware, and the rules for layouts
     step/          the time and memory of one step, for many layouts at once
-    frameworks/    a layout as the flags of Megatron-LM or torchtitan
+    frameworks/    a layout as the settings of Megatron-LM or torchtitan, and what each refuses
     searching/     every valid layout, and the fastest that fit
 
 No folder imports from one that comes after it in this list.

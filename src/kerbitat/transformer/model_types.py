@@ -58,8 +58,8 @@ def _windows(config: Config, window: int | None, is_global: Callable[[int], bool
 
 def _sliding(config: Config) -> Config:
     """Where there is a `sliding_window_pattern`, the last of each so many blocks is global."""
-    period = config.get("sliding_window_pattern")
-    return _windows(config, config.get("sliding_window"), lambda number: bool(period) and (number + 1) % period == 0)
+    period = config.get("sliding_window_pattern") or 0
+    return _windows(config, config.get("sliding_window"), lambda number: period > 0 and (number + 1) % period == 0)
 
 
 def _qwen_sliding(is_global: Callable[[int, int], bool]) -> Reader:

@@ -1,7 +1,7 @@
 """A job's [layout] table: how the work is split over the GPUs. `layout_rules.py` says which splits are valid."""
 
 from itertools import permutations
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, structs
 
@@ -17,7 +17,8 @@ ORDERS = tuple("-".join(order) for order in permutations(AXES))
 DEFAULT_ORDER = "-".join(AXES)  # Megatron-LM's
 RECOMPUTE = ("none", "attention", "full")
 CP_MODES = ("ring", "all-to-all")
-DISPATCHERS = ("all-to-all", "deepep", "hybridep")
+Dispatcher = Literal["all-to-all", "deepep", "hybridep"]
+DISPATCHERS = get_args(Dispatcher)
 _FEW_EXPERTS = 2  # for each token: with no more, few of its copies go to the same node
 KEYS_OF_EXPERTS = ("expert_tp", "dispatcher", "ep_overlap")
 
@@ -47,7 +48,7 @@ class Layout(Struct, kw_only=True, gc=False):
     first_stage_layers: SizeOrZero | None = None
     last_stage_layers: SizeOrZero | None = None
     expert_tp: Degree = 1  # the experts' own tensor parallelism; `read_layout` makes it `tp` by default
-    dispatcher: Literal["all-to-all", "deepep", "hybridep"] = "all-to-all"
+    dispatcher: Dispatcher = "all-to-all"
     ep_overlap: bool = False  # One micro-batch's tokens travel while another's are worked on.
 
     @property
@@ -103,7 +104,7 @@ def default_dp_overlap(layout: Any) -> Any:
     return layout.tp_overlap | layout.fsdp | ddp
 
 
-def default_dispatcher(job: Job, layout: Layout) -> str:
+def default_dispatcher(job: Job, layout: Layout) -> Dispatcher:
     """What NVIDIA's recipes use: HybridEP where NVLink joins several nodes, and DeepEP where each token crosses the
     network for many experts. Elsewhere NCCL does nearly as well, and needs nothing installed."""
     fabric = job.cluster.fabric

@@ -167,7 +167,7 @@ def _in_windows(shape: _Shape, training: Training, shard: Shard) -> Passes:
     piece = shape._replace(samples=shape.samples * pieces, queries=window, keys=window, causal=shape.chunked, window=0)
     if shape.chunked:
         whole_chunks, rest = divmod(length, window)
-        scores = whole_chunks * window**2 + rest**2
+        scores = float(whole_chunks * window**2 + rest**2)
     else:
         scores = length * window - window**2 / 2
     return _fused(piece, training, shard).times(scores / (pieces * window**2))

@@ -1,4 +1,4 @@
-"""The layers of one transformer block.
+"""The layers of one transformer block, but for its routed experts.
 
 A stored activation is put down to the layer that makes it, so recomputing a layer frees just what it stores.
 """

@@ -120,7 +120,8 @@ def candidates_of(job: Job, layouts: LayoutArrays, known: Known | None = None) -
     shards = []
     for row in alike.first_row:
         fields = {name: column[row].item() for name, column in columns.items()}
-        shards.append(Shard(job.training.sequence, **fields | {"dispatcher": DISPATCHERS[fields["dispatcher"]]}))
+        fields["dispatcher"] = DISPATCHERS[fields["dispatcher"]]
+        shards.append(Shard(job.training.sequence, **fields))
     return Candidates(job, layouts, layer_table(known.layers, shards), alike.group_of_row, known)
 
 

@@ -96,7 +96,7 @@ def _model_state(candidates: Candidates) -> _ModelState:
     zero = candidates.layouts.effective_zero[:, None]
     in_fp8 = sum_by_stage(counts, candidates.table.fp8_parameters[candidates.shard])
     fp8_copies = _FP8_COPIES_BYTES * in_fp8 * (candidates.layouts.zero == SHARD_NOTHING)[:, None]
-    per_gradient = gradient_bytes(candidates)[:, None]
+    per_gradient = gradient_bytes(candidates)[:, None].astype(float)
     per_update = _OPTIMIZER_BYTES + FLOAT_BYTES * (per_gradient < FLOAT_BYTES)
     return _ModelState(
         weights=HALF_BYTES * np.where(zero == SHARD_WEIGHTS, gathered, whole) + fp8_copies,

@@ -130,10 +130,10 @@ def _kernel_passes(layers: Sequence[Layer], candidates: Candidates) -> Floats:
     np.add.at(passes[:, HOST_LAUNCHES], owner, launched)
     np.add.at(passes[:, EXPERT_MATRICES], owner, launched * (np.array(matrices) - 1))
 
-    passes = passes.reshape(len(layers), len(DIRECTIONS), QUANTITIES)
+    by_layer = passes.reshape(len(layers), len(DIRECTIONS), QUANTITIES)
     dispatches = np.array([layer.name.endswith(DISPATCH) for layer in layers])
-    passes[:, :, DISPATCHES] = (dispatches & _is_outside_graphs(dispatches, candidates))[:, None]
-    return passes
+    by_layer[:, :, DISPATCHES] = (dispatches & _is_outside_graphs(dispatches, candidates))[:, None]
+    return by_layer
 
 
 def _is_outside_graphs(is_routed: Mask, candidates: Candidates) -> Mask:
