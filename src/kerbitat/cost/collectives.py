@@ -14,8 +14,8 @@ The constants that are looked up by name are fitted to nccl-tests results, by `p
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from kerbitat.cost.costs import Floats
 from kerbitat.errors import InputError
-from kerbitat.gpus.spec import Gpu
+from kerbitat.gpus import Gpu, identify
+from kerbitat.notices import Notice, NoticeKind, Weight, distinct
 from kerbitat.record.links import LinkTest
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send_recv")
@@ -47,6 +48,12 @@ _RAMP_OF_GENERATION = {9: "hopper_ramp", 10: "blackwell_ramp"}  # Any other has 
 _RING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 _LEAST_RING_DOMAINS = 4  # On fewer, a tree moves less over the network than a ring.
 _LEAST_RING_BYTES = 2**30
+
+_OTHER_GPUS_LOG = NoticeKind(
+    "log_of_other_gpu",
+    Weight.MAJOR,
+    "A log of nccl-tests is from the {logged}, whose links differ from those of the {target}, so it was not used.",
+)
 
 Constants = Mapping[str, float]
 
@@ -145,6 +152,24 @@ def fabric_of(
     )
 
 
+def _is_from_other_gpu(test: LinkTest, gpu: Gpu) -> bool:
+    """Whether the log names a GPU with other links. That of a relative with the same ones will do."""
+    logged, _ = identify(test.device)
+    return bool(logged and (logged.link, logged.nvlink_gb_s) != (gpu.link, gpu.nvlink_gb_s))
+
+
+def with_logs(fabric: Fabric, tests: Iterable[LinkTest], gpu: Gpu) -> Fabric:
+    return replace(
+        fabric, measured=tuple(curve_of(test, fabric) for test in tests if not _is_from_other_gpu(test, gpu))
+    )
+
+
+def notices_on_logs(tests: Iterable[LinkTest], gpu: Gpu) -> list[Notice]:
+    return distinct(
+        _OTHER_GPUS_LOG(logged=test.device, target=gpu.name) for test in tests if _is_from_other_gpu(test, gpu)
+    )
+
+
 def curve_of(test: LinkTest, fabric: Fabric) -> Curve:
     nodes_in_domain = max(1, fabric.domain // fabric.gpus_per_node)
     per_node = test.gpus_per_node or fabric.gpus_per_node
@@ -200,6 +225,27 @@ def collective_us(
         if was_measured.any():
             time_us = np.where(was_measured, _from_curve(curve, buffer_bytes, fabric, constants), time_us)
     return np.where(group_size > 1, time_us, 0.0)
+
+
+class Dispatch(NamedTuple):
+    time_us: Floats
+    nbytes: Floats  # that each GPU sends
+
+
+def dispatch_us(nbytes: Floats, copies: Floats, gpus: Floats, fabric: Fabric, per_domain: Floats) -> Dispatch:
+    """An all-to-all as DeepEP does it, of a buffer that holds so many copies of each token, for random GPUs.
+
+    A token crosses the network once for each domain that wants it, and a domain's links once for each GPU.
+    """
+    group = _Group(gpus.astype(float), per_domain.astype(float), fabric, fitted())
+    token_bytes = nbytes / copies
+
+    def reached(places: Floats) -> Floats:
+        return places * (1 - (1 - 1 / places) ** copies)
+
+    network_bytes = token_bytes * reached(group.domains) * (1 - 1 / group.domains)
+    link_bytes = token_bytes * reached(group.gpus) * (1 - 1 / group.per_domain)
+    return Dispatch(group.direct_us(link_bytes, network_bytes), link_bytes + network_bytes)
 
 
 def _from_curve(curve: Curve, nbytes: Floats, fabric: Fabric, constants: Constants) -> Floats:
@@ -317,14 +363,14 @@ class _Group:
     def _send_recv_us(self, nbytes: Floats) -> Floats:
         link_bytes = nbytes * ~self.uses_network
         network_bytes = nbytes * self.uses_network / self.constants["send_efficiency"]
-        return self._direct_us(link_bytes, network_bytes)
+        return self.direct_us(link_bytes, network_bytes)
 
     def _all_to_all_us(self, nbytes: Floats) -> Floats:
         link_bytes = nbytes * (self.per_domain - 1) / self.gpus
         network_bytes = nbytes * (self.gpus - self.per_domain) / self.gpus
-        return self._direct_us(link_bytes, network_bytes)
+        return self.direct_us(link_bytes, network_bytes)
 
-    def _direct_us(self, link_bytes: Floats, network_bytes: Floats) -> Floats:
+    def direct_us(self, link_bytes: Floats, network_bytes: Floats) -> Floats:
         """Each GPU sends straight to its peers, so no ring spreads the load over a node's NICs."""
         constants = self.constants
         link_us = self._with_ramp_us(link_bytes / (self.link_bytes_per_us * constants["direct_efficiency"]))

@@ -46,6 +46,9 @@ def options(layout: Mapping[str, Any]) -> list[str]:
         "sp": layout["sequence_parallel"] and layout["tp"] > 1,
         "tp overlap": layout["tp_overlap"] and layout["tp"] > 1,
         layout["cp_mode"]: layout["cp"] > 1,
+        f"expert tp {layout.get('expert_tp')}": layout.get("expert_tp", 1) > 1,
+        f"by {layout.get('dispatcher')}": layout.get("dispatcher", "all-to-all") != "all-to-all",
+        "ep overlap": layout.get("ep_overlap", False),
         f"recompute {layout['recompute']}": layout["recompute"] != "none",
         layout["order"]: layout["order"] != _USUAL_ORDER,
     }
@@ -139,4 +142,11 @@ def layers(e: Estimate) -> Table:
 
 
 def flags(e: Estimate) -> list[Block]:
-    return [Code(" \\\n".join(e.flags.arguments), f"Flags for {e.flags.framework}"), Notes(e.flags.notes)]
+    release = f"{e.flags.framework} {e.flags.version}"
+    if all(argument.startswith("--") for argument in e.flags.arguments):
+        settings = Code(" \\\n".join(e.flags.arguments), f"Flags for {release}")
+    else:
+        settings = Code("\n".join(e.flags.arguments), f"Recipe lines for {release}")
+    exports = "\n".join(f"export {variable}" for variable in e.flags.environment)
+    environment = [Code(exports, "Environment")] if exports else []
+    return [*environment, settings, Notes(e.flags.notes)]

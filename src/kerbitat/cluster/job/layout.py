@@ -1,14 +1,14 @@
 """A job's [layout] table: how the work is split over the GPUs. `layout_rules.py` says which splits are valid."""
 
 from itertools import permutations
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, structs
 
-from kerbitat.cluster.common import keys
-from kerbitat.cluster.common.keys import Degree, Size, SizeOrZero
-from kerbitat.cluster.common.wording import shown
 from kerbitat.cluster.job.tables import Job
+from kerbitat.common import keys
+from kerbitat.common.keys import Degree, Size, SizeOrZero
+from kerbitat.common.wording import shown
 from kerbitat.errors import InputError
 
 AXES = ("tp", "cp", "dp", "pp")
@@ -17,13 +17,17 @@ ORDERS = tuple("-".join(order) for order in permutations(AXES))
 DEFAULT_ORDER = "-".join(AXES)  # Megatron-LM's
 RECOMPUTE = ("none", "attention", "full")
 CP_MODES = ("ring", "all-to-all")
+Dispatcher = Literal["all-to-all", "deepep", "hybridep"]
+DISPATCHERS = get_args(Dispatcher)
+_FEW_EXPERTS = 2  # for each token: with no more, few of its copies go to the same node
+KEYS_OF_EXPERTS = ("expert_tp", "dispatcher", "ep_overlap")
 
 # The stages of ZeRO. Each shards one more thing over the replicas, and from SHARD_GRADIENTS on it is FSDP.
 ZERO_STAGES = range(4)
 SHARD_NOTHING, SHARD_OPTIMIZER, SHARD_GRADIENTS, SHARD_WEIGHTS = ZERO_STAGES
 
 
-class Layout(Struct, kw_only=True):
+class Layout(Struct, kw_only=True, gc=False):
     """dp × tp × pp × cp is the number of GPUs."""
 
     dp: Degree = 0  # data parallelism; 0: whatever the other degrees leave
@@ -38,16 +42,23 @@ class Layout(Struct, kw_only=True):
     tp_overlap: bool = False
     dp_overlap: bool = False
     cp_mode: Literal["ring", "all-to-all"] = "ring"
-    ep: Degree = 1  # expert parallelism, among the replicas
+    ep: Degree = 1  # expert parallelism. Experts are laid out anew over the dp × cp × tp GPUs of a stage.
     tp_rows: Degree = 1  # above 1, tensor parallelism is on a 2D grid
     order: str = DEFAULT_ORDER
     first_stage_layers: SizeOrZero | None = None
     last_stage_layers: SizeOrZero | None = None
+    expert_tp: Degree = 1  # the experts' own tensor parallelism; `read_layout` makes it `tp` by default
+    dispatcher: Dispatcher = "all-to-all"
+    ep_overlap: bool = False  # One micro-batch's tokens travel while another's are worked on.
 
     @property
     def replicas(self) -> int:
         """The GPUs that hold the same weights, experts aside."""
         return self.dp * self.cp
+
+    @property
+    def gpus_per_stage(self) -> int:
+        return self.dp * self.cp * self.tp
 
     @property
     def gpus_per_pipeline(self) -> int:
@@ -67,8 +78,9 @@ class Layout(Struct, kw_only=True):
         """The blocks of the first and the last stage, as far as the layout sets them."""
         return [count for count in (self.first_stage_layers, self.last_stage_layers) if count is not None]
 
-    def as_table(self) -> dict[str, Any]:
-        return {key: value for key, value in structs.asdict(self).items() if value is not None}
+    def as_table(self, has_experts: bool) -> dict[str, Any]:
+        left_out = () if has_experts else KEYS_OF_EXPERTS
+        return {key: value for key, value in structs.asdict(self).items() if value is not None and key not in left_out}
 
 
 def given_keys(job: Job) -> dict[str, Any]:
@@ -90,3 +102,15 @@ def default_dp_overlap(layout: Any) -> Any:
     """
     ddp = layout.tp * layout.pp == 1
     return layout.tp_overlap | layout.fsdp | ddp
+
+
+def default_dispatcher(job: Job, layout: Layout) -> Dispatcher:
+    """What NVIDIA's recipes use: HybridEP where NVLink joins several nodes, and DeepEP where each token crosses the
+    network for many experts. Elsewhere NCCL does nearly as well, and needs nothing installed."""
+    fabric = job.cluster.fabric
+    if layout.ep == 1 or not fabric.reduces_in_switch:  # Both others are written for NVSwitch, from Hopper on.
+        return "all-to-all"
+    if fabric.domain > fabric.gpus_per_node:
+        return "hybridep"
+    crosses_network = layout.ep * layout.expert_tp > job.cluster.per_domain
+    return "deepep" if crosses_network and job.model.experts_per_token > _FEW_EXPERTS else "all-to-all"

@@ -21,7 +21,8 @@ DROPOUT_BYTES = COPY_BYTES + MASK_BYTES
 FLOAT_COPY_BYTES = 2 * FLOAT_BYTES
 
 # Each kind has a fitted factor: from an op timed alone to the same op in a long run.
-ARITHMETIC_KINDS = ("matmul", "fp8_matmul", "attention", "flash_attention")
+ARITHMETIC_KINDS = ("matmul", "fp8_matmul", "grouped_matmul", "fp8_grouped_matmul", "attention", "flash_attention")
+FP8_KINDS = ("fp8_matmul", "fp8_grouped_matmul")
 KINDS = (*ARITHMETIC_KINDS, "streaming", "accumulation")
 
 _DROPOUT_RATE = 0.1  # chosen: the usual one
@@ -34,9 +35,11 @@ class Kernel(NamedTuple):
     call: Call
     kind: str  # one of KINDS
     runs: float = 1.0
+    matrices: int = 1  # one for each expert that it works on: the host prepares each
+    is_routed: bool = False  # Its size depends on the router's choices, which a partial CUDA graph cannot hold.
 
     def times(self, runs: float) -> "Kernel":
-        return Kernel(self.call, self.kind, self.runs * runs)
+        return Kernel(self.call, self.kind, self.runs * runs, self.matrices, self.is_routed)
 
 
 class Passes(NamedTuple):
@@ -95,6 +98,24 @@ def matmuls(batch: int, rows: int, inputs: int, outputs: int, precision: Precisi
     return Passes((output,), (input_gradient, weight_gradient))
 
 
+@_cached
+def grouped_matmuls(experts: int, rows: int, inputs: int, outputs: int, precision: Precision) -> Passes:
+    """Likewise, for each expert on its own rows.
+
+    The experts' matmuls run side by side, and so take as long as one matmul that has all of their tiles.
+    """
+    if experts == 1:
+        return matmuls(1, rows, inputs, outputs, precision)
+    output = _matmul(1, rows, inputs, experts * outputs, precision, right_transposed=True)
+    input_gradient = _matmul(1, rows, outputs, experts * inputs, precision)
+    weight_gradient = _matmul(1, experts * outputs, rows, inputs, precision, left_transposed=True)
+    kind = "fp8_grouped_matmul" if precision is FP8 else "grouped_matmul"
+    forward, *backward = (
+        one._replace(kind=kind, matrices=experts) for one in (output, input_gradient, weight_gradient)
+    )
+    return Passes((forward,), tuple(backward))
+
+
 def _matmul(
     batch: int,
     m: int,
@@ -137,6 +158,7 @@ def fused_attention(
     queries: int,
     keys: int,
     head_dim: int,
+    value_dim: int,
     causal: bool,
     dropout: bool,
     precision: Precision,
@@ -145,7 +167,7 @@ def fused_attention(
     """Attention over one sample. Without `cudnn`, the kernel is FlashAttention's on every GPU."""
     query = Tensor((1, heads, queries, head_dim), precision.dtype)
     key = Tensor((1, kv_heads, keys, head_dim), precision.dtype)
-    value = key
+    value = Tensor((1, kv_heads, keys, value_dim), precision.dtype)
     mask = None
     dropout_rate = _DROPOUT_RATE if dropout else 0.0
     scale = None
@@ -171,12 +193,17 @@ def softmax(rows: int, length: int, precision: Precision) -> Passes:
 
 @_cached
 def norm(rows: int, width: int, norm_type: str, precision: Precision) -> Passes:
-    """`norm_type` is "rms" or "layer"."""
+    """`norm_type` is as `Model.norm`."""
     activations = Tensor((rows, width), precision.dtype)
     name = "_fused_rms_norm" if norm_type == "rms" else "native_layer_norm"
     forward = _streaming(name, activations, (width,))
     backward = _streaming(f"{name}_backward", activations, activations, (width,))
     return Passes((forward,), (backward,))
+
+
+def narrow_norm(rows: int, width: int) -> Passes:
+    """A fused kernel that takes several short rows in each block. PyTorch's own takes one, and is far slower."""
+    return Passes((elementwise(rows * width, COPY_BYTES),), (elementwise(rows * width, BINARY_OP_BYTES),))
 
 
 @_cached
