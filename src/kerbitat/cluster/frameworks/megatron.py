@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from kerbitat.cluster.frameworks.capacity import capacity_note, capacity_over_mean
+from kerbitat.cluster.frameworks.generations import AMPERE, BLACKWELL, HOPPER
 from kerbitat.cluster.frameworks.orders import needs_dp_outermost
 from kerbitat.cluster.frameworks.overlaps import overlaps_ep, overlaps_tp
 from kerbitat.cluster.job.layout import SHARD_OPTIMIZER, SHARD_WEIGHTS, Layout
@@ -17,10 +18,6 @@ from kerbitat.precision import BF16, FP8, FP16
 NAME = "Megatron-LM"
 VERSION = "0.21.0"  # of the package megatron-core
 
-# Major compute capabilities.
-_AMPERE = 8
-_HOPPER = 9
-_BLACKWELL = 10
 _MOST_CONNECTIONS = 32  # CUDA's limit on the queues of work from the host to a GPU
 
 
@@ -110,8 +107,7 @@ def _experts(job: Job, layout: Layout) -> Iterator[str]:
         yield "--moe-token-dispatcher-type flex"
         yield f"--moe-flex-dispatcher-backend {layout.dispatcher}"
         yield "--moe-router-dtype fp32"  # the only type in which they send the router's scores
-    if job.cluster.fabric.generation >= _AMPERE:
-        yield "--moe-grouped-gemm"
+    yield "--moe-grouped-gemm" if job.cluster.fabric.generation >= AMPERE else "--no-moe-grouped-gemm"
     if _overlaps_ep(layout):
         yield "--overlap-moe-expert-parallel-comm"
 
@@ -201,7 +197,7 @@ def _fixed_expert_shapes(training: Training, layout: Layout) -> Iterator[str]:
 
 def _wants_one_connection(job: Job, layout: Layout) -> bool:
     """With one queue, a collective starts before the kernel that was launched to run beside it."""
-    return layout.tp * layout.cp > 1 and job.cluster.fabric.generation < _BLACKWELL
+    return layout.tp * layout.cp > 1 and job.cluster.fabric.generation < BLACKWELL
 
 
 def _wants_many_connections(layout: Layout) -> bool:
@@ -214,7 +210,7 @@ def _environment(job: Job, layout: Layout) -> Iterator[str]:
     elif _wants_one_connection(job, layout):
         yield "CUDA_DEVICE_MAX_CONNECTIONS=1"
     fabric = job.cluster.fabric
-    has_multicast = fabric.link == "switch" and fabric.generation >= _HOPPER
+    has_multicast = fabric.link == "switch" and fabric.generation >= HOPPER
     if _overlaps_tp(layout) and not has_multicast:
         yield "UB_SKIPMC=1"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kerbitat.cluster.frameworks.generations import AMPERE
 from kerbitat.cluster.frameworks.orders import DP_OUTERMOST, has_order, needs_dp_outermost
 from kerbitat.cluster.frameworks.overlaps import overlaps_ep
 from kerbitat.cluster.frameworks.refusal import Refusal
@@ -105,6 +106,12 @@ def _of_experts(job: Job, layouts: LayoutArrays) -> Iterator[Refusal]:
         (layouts.tp > 1) & (layouts.sequence_parallel == 0),
         "Megatron-LM trains experts with tp above 1 only with sequence parallelism. Set sequence_parallel=true.",
     )
+    if job.cluster.fabric.generation < AMPERE:
+        yield Refusal(
+            "dispatcher",
+            (layouts.dispatcher != DISPATCHERS.index("all-to-all")) & (layouts.ep * layouts.expert_tp > 1),
+            'Megatron-LM cannot use DeepEP or HybridEP before Ampere. Set dispatcher="all-to-all".',
+        )
     if job.model.bias or job.model.mlp_bias:  # It has one switch for both.
         yield Refusal(
             "expert_tp",

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from kerbitat.cluster.frameworks.capacity import capacity_note, capacity_over_mean
+from kerbitat.cluster.frameworks.generations import BLACKWELL
 from kerbitat.cluster.frameworks.overlaps import overlaps_tp
 from kerbitat.cluster.job.layout import SHARD_NOTHING, SHARD_WEIGHTS, Layout
 from kerbitat.cluster.job.stages import blocks_by_chunk
@@ -21,7 +22,6 @@ from kerbitat.precision import FP8, FP16
 NAME = "torchtitan"
 VERSION = "0.4.0"
 
-_BLACKWELL = 10  # its major compute capability
 _HOW_TO_USE = "# At the end of your recipe, with its `config`, its `build_model_config` and the name of its `flavor`:"
 
 
@@ -207,7 +207,7 @@ def _share_of_worst_case(job: Job, layout: Layout) -> float:
 def _notes(job: Job, layout: Layout) -> Iterator[str]:
     training = job.training
     is_fp8 = training.linear_precision is FP8
-    has_mxfp8 = job.cluster.fabric.generation >= _BLACKWELL
+    has_mxfp8 = job.cluster.fabric.generation >= BLACKWELL
     lacking = {
         "fp16": training.linear_precision is FP16,
         "FP8 before Blackwell": is_fp8 and not has_mxfp8,

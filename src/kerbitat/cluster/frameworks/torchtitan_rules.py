@@ -1,6 +1,7 @@
 """The layouts that torchtitan refuses."""
 
 from collections.abc import Iterator
+from math import gcd
 
 from kerbitat.cluster.frameworks.orders import has_order
 from kerbitat.cluster.frameworks.overlaps import overlaps_ep
@@ -25,6 +26,7 @@ def refusals(job: Job, layouts: LayoutArrays) -> Iterator[Refusal]:
         f"torchtitan cannot share a KV head between GPUs. Choose a tp that divides {kv_heads}.",
     )
     yield from _of_sharding(layouts)
+    yield from _of_uneven_shards(job, layouts)
     yield from _of_context(job, layouts)
     yield from _of_pipeline(job, layouts)
     if job.model.experts:
@@ -49,6 +51,30 @@ def _of_sharding(layouts: LayoutArrays) -> Iterator[Refusal]:
         has_replicas & (layouts.dp_overlap == 0),
         "torchtitan always overlaps data-parallel traffic. Set dp_overlap=true.",
     )
+
+
+def _of_uneven_shards(job: Job, layouts: LayoutArrays) -> Iterator[Refusal]:
+    """It stacks a gated MLP's two first matrices, and shards them by rows. FSDP pads only a tensor's first axis."""
+    model = job.model
+    is_sharded = (layouts.zero > SHARD_NOTHING) & (layouts.replicas > 1)
+    stage_gpus = layouts.replicas * layouts.tp
+    unsharded = SHARD_NOTHING if job.training.framework else SHARD_OPTIMIZER  # which Megatron-LM then runs
+    widths = {model.ffn * model.has_dense_blocks, model.shared_ffn} - {0}
+    for width in sorted(widths) if model.gated else ():
+        yield Refusal(
+            "zero",
+            is_sharded & (width % stage_gpus != 0),
+            f"torchtitan shards an MLP only if dp × cp × tp divides its {width} units. Set zero={unsharded}.",
+        )
+    if model.experts:
+        # With more GPUs than experts, it shards each expert's matrices by rows too.
+        rows = gcd(model.expert_ffn, model.hidden)
+        yield Refusal(
+            "zero",
+            is_sharded & (stage_gpus > model.experts) & (rows * layouts.ep % stage_gpus != 0),
+            f"torchtitan shards an expert only if dp × cp × tp / ep divides both its {model.expert_ffn} units and "
+            f"hidden={model.hidden}. Set zero={unsharded}.",
+        )
 
 
 def _of_context(job: Job, layouts: LayoutArrays) -> Iterator[Refusal]:
