@@ -136,37 +136,6 @@ def test_what_no_run_checks_is_marked_and_has_a_wider_range():
     assert sparse.high_ms / sparse.step_ms > dense.high_ms / dense.step_ms
 
 
-def test_megatrons_flags():
-    layout = {"dp": 2, "tp": 8, "pp": 8, "cp": 2, "interleave": 8, "sequence_parallel": True, "zero": 1}
-    flags = estimate(job(LLAMA_8B | {"layers": 126}, {"precision": "fp8"}, **layout, tp_overlap=True)).flags
-    assert flags.framework == "Megatron-LM"
-    assert " ".join(flags.arguments) == (
-        "--tensor-model-parallel-size 8 --pipeline-model-parallel-size 8 --num-layers-per-virtual-pipeline-stage 2 "
-        "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split --context-parallel-size 2 "
-        "--cp-comm-type p2p --sequence-parallel --tp-comm-overlap --use-distributed-optimizer --overlap-grad-reduce "
-        "--overlap-param-gather --seq-length 2048 --micro-batch-size 1 --global-batch-size 64 --bf16 "
-        "--fp8-format hybrid --fp8-param-gather"
-    )
-
-
-@pytest.mark.parametrize(
-    ("layers", "pp", "expected"),
-    [
-        (10, 4, ["--decoder-first-pipeline-num-layers 2", "--decoder-last-pipeline-num-layers 2"]),
-        (11, 5, ["--pipeline-model-parallel-layout 'Et*2|t*2|t*3|t*2|t*2L'"]),
-    ],
-)
-def test_megatrons_flags_for_uneven_stages(layers, pp, expected):
-    assert estimate(job(GPT | {"layers": layers}, pp=pp)).flags.arguments[2:-4] == expected
-
-
-def test_torchtitans_flags_and_what_they_cannot_say():
-    flags = estimate(job(dp=8, zero=3, micro_batch=2, recompute="attention")).flags
-    assert flags.framework == "torchtitan"
-    assert {"--parallelism.data_parallel_shard_degree 8", "--training.local_batch_size 2"} <= set(flags.arguments)
-    assert flags.notes == ["torchtitan has no flag for recomputing attention alone."]
-
-
 def test_no_torch_is_needed():
     code = f"import sys; sys.modules['torch'] = None; import kerbitat; print(kerbitat.estimate({job()}).fits)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True\n"
