@@ -164,7 +164,8 @@ def test_torchtitans_lines_are_python(seed):
 
 @pytest.mark.parametrize(("precision", "lacking"), [("fp16", "fp16"), ("fp8", "FP8 before Blackwell")])
 def test_what_torchtitan_cannot_do_in_any_layout_is_a_note(precision, lacking):
-    (note,) = flags(LLAMA_8B, {"precision": precision}, dp=8, zero=3).notes
+    assert flags(LLAMA_8B, {"precision": precision}, dp=8, zero=3).framework == "Megatron-LM"
+    (note,) = flags(LLAMA_8B, {"precision": precision, "framework": "torchtitan"}, dp=8, zero=3).notes
     assert note.startswith(f"torchtitan has no setting for {lacking}.")
 
 

@@ -92,21 +92,18 @@ def test_a_layout_with_no_refusal_launches(framework, seed):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "gpus", "training", "fixed"),
+    ("gpu", "gpus", "training"),
     [
-        ("H100", 16, {"sequence": 8192}, {}),
-        ("L40S", 32, {"sequence": 16384}, {}),
-        ("GB200", 64, {"sequence": 4096}, {}),
-        ("A100", 16, ON_TORCHTITAN, {"zero": [2, 3], "expert_tp": 1, "ep_overlap": False}),
+        ("H100", 16, {"sequence": 8192}),
+        ("L40S", 32, {"sequence": 16384}),
+        ("GB200", 64, {"sequence": 4096}),
+        ("A100", 16, ON_TORCHTITAN),
     ],
 )
 @pytest.mark.parametrize("model", [LLAMA_8B, LLAMA_1B, QWEN_MOE, DEEPSEEK_16B, GPT_OSS_20B])
-def test_the_winner_of_a_search_launches(model, gpu, gpus, training, fixed):
-    tables = job(model, training, {"gpu": gpu, "gpus": gpus}, **fixed)
-    ranked = (case_of(tables | {"layout": found.layout}) for found in search(tables, top=50))
-    winner = next((case for case in ranked if not case.refusals), None)
-    if winner is None:
-        pytest.skip("the fastest layouts are all refused")
+def test_the_winner_of_a_search_launches(model, gpu, gpus, training):
+    tables = job(model, training, {"gpu": gpu, "gpus": gpus})
+    winner = case_of(tables | {"layout": search(tables, top=1)[0].layout})
     assert launch(winner) == asked_for(winner)
 
 

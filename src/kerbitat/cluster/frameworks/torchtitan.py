@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from kerbitat.cluster.frameworks.capacity import capacity_note, capacity_over_mean
+from kerbitat.cluster.frameworks.choice import torchtitan_lacks
 from kerbitat.cluster.frameworks.generations import BLACKWELL
 from kerbitat.cluster.frameworks.overlaps import overlaps_tp
 from kerbitat.cluster.job.layout import SHARD_NOTHING, SHARD_WEIGHTS, Layout
@@ -17,7 +18,7 @@ from kerbitat.cluster.job.tables import Job
 from kerbitat.cluster.results import Flags
 from kerbitat.cluster.step.layout_arrays import arrays_of
 from kerbitat.common.integers import ceil_div
-from kerbitat.precision import FP8, FP16
+from kerbitat.precision import FP8
 
 NAME = "torchtitan"
 VERSION = "0.4.0"
@@ -208,17 +209,8 @@ def _notes(job: Job, layout: Layout) -> Iterator[str]:
     training = job.training
     is_fp8 = training.linear_precision is FP8
     has_mxfp8 = job.cluster.fabric.generation >= BLACKWELL
-    lacking = {
-        "fp16": training.linear_precision is FP16,
-        "FP8 before Blackwell": is_fp8 and not has_mxfp8,
-        "unfused attention": training.attention == "unfused",
-        "dropout": training.dropout,
-        "a vision transformer": job.model.image_size > 0,
-        "multi-token prediction outside DeepSeek's models": training.mtp_layers > 0 and not job.model.kv_rank,
-    }
-    for feature, is_asked_for in lacking.items():
-        if is_asked_for:
-            yield f'torchtitan has no setting for {feature}. For Megatron-LM, set training.framework = "megatron".'
+    for feature in torchtitan_lacks(job):
+        yield f'torchtitan has no setting for {feature}. For Megatron-LM, set training.framework = "megatron".'
     if is_fp8 and has_mxfp8:
         yield "For FP8, give build_model_config torchtitan's MXFP8 converters, which need a nightly build of torchao."
     if _gathers_keys(layout):

@@ -95,13 +95,13 @@ def checked_value(key: str, value: Any) -> Any:
     return value
 
 
-def default_dp_overlap(layout: Any) -> Any:
+def default_dp_overlap(job: Job, layout: Any) -> Any:
     """DDP and FSDP always overlap their traffic. Megatron-LM does when asked, as recipes that overlap tp do.
 
     `layout` is one layout, or the arrays of many.
     """
     ddp = layout.tp * layout.pp == 1
-    return layout.tp_overlap | layout.fsdp | ddp
+    return layout.tp_overlap | layout.fsdp | ddp | (job.training.framework == "torchtitan")
 
 
 def default_dispatcher(job: Job, layout: Layout) -> Dispatcher:

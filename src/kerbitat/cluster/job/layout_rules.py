@@ -28,7 +28,7 @@ def read_layout(job: Job) -> Layout:
     if "dp" not in given:
         layout.dp = max(1, job.cluster.gpus // layout.gpus_per_pipeline)
     if "dp_overlap" not in given:
-        layout.dp_overlap = default_dp_overlap(layout)
+        layout.dp_overlap = default_dp_overlap(job, layout)
     if job.model.experts:
         if "expert_tp" not in given:
             layout.expert_tp = _default_expert_tp(layout)

@@ -73,7 +73,7 @@ class Space:
         split, options = np.divmod(number, self._option_count)
         layouts = LayoutArrays(*(keys[split] for keys in self._split_columns), *self._option_columns[:, options])
         if "tp_overlap" in self.fixed and "dp_overlap" not in self.fixed:
-            layouts = layouts._replace(dp_overlap=default_dp_overlap(layouts).astype(np.int64))
+            layouts = layouts._replace(dp_overlap=default_dp_overlap(self.job, layouts).astype(np.int64))
         return LayoutBatch(layouts, number)
 
     def batch(self, splits: Ints) -> LayoutBatch:

@@ -132,7 +132,8 @@ def single_candidate(job: Job, layout: Layout) -> Candidates:
 def _shard_columns(job: Job, layouts: LayoutArrays) -> dict[str, Ints | Mask]:
     """[N] for each field of a Shard. A flag that has no effect is set one way, so that more layouts share a shard."""
     kernels = job.training.kernels
-    eager = layouts.fsdp if kernels is None else np.full(layouts.size, kernels == "eager")
+    in_plain_pytorch = layouts.fsdp & (job.training.framework != "megatron")
+    eager = in_plain_pytorch if kernels is None else np.full(layouts.size, kernels == "eager")
     return {
         "micro_batch": layouts.micro_batch,
         "tp": layouts.tp,
@@ -142,7 +143,7 @@ def _shard_columns(job: Job, layouts: LayoutArrays) -> dict[str, Ints | Mask]:
         "sequence_parallel": (layouts.sequence_parallel > 0) & (layouts.tp > 1) & (layouts.tp_rows == 1),
         "ring": (layouts.ring > 0) | (layouts.cp == 1),
         "eager": eager,
-        "keeps_fp8": ~eager & ~layouts.fsdp & (job.training.linear_precision is FP8),
+        "keeps_fp8": ~eager & ~in_plain_pytorch & (job.training.linear_precision is FP8),
         "expert_tp": layouts.expert_tp,
         "dispatcher": layouts.dispatcher * (layouts.ep > 1),
     }
