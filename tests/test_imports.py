@@ -12,14 +12,15 @@ from kerbitat.cli.app import COMMANDS
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
-OPEN_TO_ALL = {"errors", "common", "configs", "files", "display", "notices", "precision", "version"}
+OPEN_TO_ALL = {"errors", "common", "configs", "quantisation", "files", "display", "notices", "precision", "version"}
 BASE = {"record", "gpus", "ops"}
-LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "prediction", "transformer", "cluster", "measure"}
+LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "prediction", "transformer", "cluster", "serving", "measure"}
 MAY_IMPORT = {
     "errors": set(),
     "files": set(),
     "common": set(),
     "configs": set(),
+    "quantisation": set(),
     "display": set(),
     "notices": set(),
     "precision": set(),
@@ -34,6 +35,7 @@ MAY_IMPORT = {
     "prediction": BASE | {"cost", "simulate", "readers"},
     "transformer": {"capture"},
     "cluster": BASE | {"cost", "readers", "transformer"},
+    "serving": BASE | {"cost", "transformer", "cluster"},
     "measure": BASE | {"cost", "readers", "capture"},
     "report": LIBRARY - {"readers", "capture"},
     "cli": LIBRARY | {"report"},

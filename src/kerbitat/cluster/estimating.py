@@ -98,10 +98,9 @@ def _cost(job: Job, tokens_per_s: float) -> _Cost:
     if price is None:
         return _Cost()
     usd_per_token = price.usd_per_hour * job.cluster.gpus / _SECONDS_PER_HOUR / tokens_per_s
-    source = [price.source, price.date, "indicative" if price.indicative else ""]
     return _Cost(
         budget_usd=job.training.tokens * usd_per_token if job.training.tokens else None,
         usd_per_billion_tokens=1e9 * usd_per_token,
         usd_per_gpu_hour=price.usd_per_hour,
-        source=", ".join(part for part in source if part),
+        source=price.credit,
     )

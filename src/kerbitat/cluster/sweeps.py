@@ -105,18 +105,21 @@ def on_cluster(
     if not isinstance(own_gpu, str):
         return tables  # reading the job will say what is wrong with it
 
-    name = find(gpu or own_gpu).name
-    if name != find(own_gpu).name:
-        cluster = {key: value for key, value in cluster.items() if not str(key).startswith(_KEYS_OF_THE_GPU)}
-    cluster = {**cluster, "gpu": name}
-
+    cluster = cluster_of_kind(cluster, gpu or own_gpu, prices)
     layout = tables.get("layout")
     if gpus is not None and gpus != cluster.get("gpus"):
         cluster["gpus"] = gpus
         if isinstance(layout, Mapping):
             layout = {key: value for key, value in layout.items() if key != "dp"}
 
-    price = price_table(prices).get(name)
-    if price and not price.indicative:
-        cluster["usd_per_gpu_hour"] = price.usd_per_hour
     return tables | {"cluster": cluster, "layout": layout}
+
+
+def cluster_of_kind(cluster: Mapping[str, Any], gpu: str, prices: Mapping[str, float] | None) -> dict[str, Any]:
+    """A [cluster] table for that kind of GPU."""
+    name = find(gpu).name
+    is_own = name == find(cluster.get("gpu", gpu)).name
+    moved = {key: value for key, value in cluster.items() if is_own or not str(key).startswith(_KEYS_OF_THE_GPU)}
+    price = price_table(prices).get(name)
+    own_price = {"usd_per_gpu_hour": price.usd_per_hour} if price and not price.indicative else {}
+    return moved | {"gpu": name} | own_price

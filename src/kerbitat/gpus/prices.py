@@ -37,6 +37,10 @@ class Price(msgspec.Struct, frozen=True):
     date: str = ""
     indicative: bool = False
 
+    @property
+    def credit(self) -> str:
+        return ", ".join(filter(None, [self.source, self.date, "indicative" if self.indicative else ""]))
+
 
 @cache
 def _shipped() -> dict[str, Price]:

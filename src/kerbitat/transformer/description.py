@@ -66,7 +66,9 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
     classes: Size = 1000
     block: Any = None  # the user's function from a Shard and the standard layers to the layers of a block
 
-    notes: tuple[str, ...] = ()  # no key: what the reader of its config has left out or assumed
+    # These two are no keys, and come from a config.
+    notes: tuple[str, ...] = ()  # what its reader has left out or assumed
+    quantisation: Any = None  # its quantization_config, unchecked
 
     @property
     def causal(self) -> bool:

@@ -17,7 +17,7 @@ from kerbitat.transformer.description import Model
 
 _FFN_PER_HIDDEN = 4  # as in GPT-2
 _EXPERTS_PER_TOKEN = 2  # as in Mixtral
-_KEYS = [*(key for key in Model.__struct_fields__ if key != "notes"), "config"]
+_KEYS = [*(key for key in Model.__struct_fields__ if key not in ("notes", "quantisation")), "config"]
 # Keys that mean nothing without another.
 _NEEDS = {
     **dict.fromkeys(("experts_per_token", "expert_ffn", "shared_ffn", "dense_blocks"), "experts"),
@@ -53,7 +53,10 @@ def _keys_of_config(source: object) -> dict[str, Any]:
     else:
         found = _derived_keys(text_config, name)
     notes = [*found.get("notes", ()), *model_types.left_out_of(config)]
-    return found | {"notes": notes}
+    return found | {
+        "notes": notes,
+        "quantisation": config.get("quantization_config") or text_config.get("quantization_config"),
+    }
 
 
 def _derived_keys(config: dict[str, Any], name: str) -> dict[str, Any]:

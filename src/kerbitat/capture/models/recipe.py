@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from kerbitat.capture.models.quantised.schemes import KINDS, UNQUANTISED, Quantisation
 from kerbitat.errors import InputError
 from kerbitat.precision import BF16, FP16, FP32, PRECISIONS, TF32
+from kerbitat.quantisation.schemes import KINDS, UNQUANTISED, Quantisation
 
 _PURE = "pure-"  # The weights are of this type in training too, and not float32 under autocast.
 _PRECISION_CHOICES = (FP32.name, TF32.name, FP16.name, BF16.name, _PURE + BF16.name)

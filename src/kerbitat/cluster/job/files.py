@@ -29,6 +29,8 @@ def read_job_file(path: PathLike) -> dict[str, Any]:
     cluster = tables.get("cluster")
     if isinstance(cluster, dict) and cluster.get("nccl_logs"):
         cluster["nccl_logs"] = [_resolved(log, "path", folder) for log in _logs_in(cluster)]
+    if isinstance(tables.get("serving"), dict):
+        tables["serving"] = _resolved(tables["serving"], "requests_file", folder)
     return tables
 
 

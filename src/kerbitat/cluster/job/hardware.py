@@ -43,6 +43,9 @@ class _Table(Struct, kw_only=True):
     host_speed: Amount = 1.0
 
 
+CLUSTER_KEYS = _Table.__struct_fields__
+
+
 class _Log(Struct, kw_only=True):
     """An entry of `nccl_logs`. The optional keys give what the log itself does not say."""
 

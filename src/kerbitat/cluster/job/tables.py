@@ -51,7 +51,7 @@ def tables_of(job: JobLike) -> dict[str, Any]:
     """The job's tables, from a mapping or from the path of its file. What is in them is not yet checked."""
     tables = read_job_file(job) if isinstance(job, str | os.PathLike) else job
     if isinstance(tables, Mapping):
-        _check_version(tables.get("version"))
+        check_version(tables.get("version"))
     tables = keys.table(tables, "The job", [*_REQUIRED_TABLES, "layout", "version"])
     for name in _REQUIRED_TABLES:
         if name not in tables:
@@ -59,7 +59,7 @@ def tables_of(job: JobLike) -> dict[str, Any]:
     return tables
 
 
-def _check_version(version: object) -> None:
+def check_version(version: object) -> None:
     if version is not None and (type(version) is not int or version != VERSION):
         raise InputError(
             f"This job has version {shown(version)}, and this kerbitat reads version {VERSION}. "

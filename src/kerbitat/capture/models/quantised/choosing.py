@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from kerbitat.capture.models.quantised.from_config import Settings, method_of, read_quantisation
-from kerbitat.capture.models.quantised.schemes import UNQUANTISED, of_kind
 from kerbitat.capture.models.recipe import Recipe
 from kerbitat.errors import InputError
 from kerbitat.notices import Notice, NoticeKind, Weight
 from kerbitat.precision import BF16, FP16, HALF_DTYPES
+from kerbitat.quantisation.from_config import Settings, method_of, read_quantisation
+from kerbitat.quantisation.schemes import UNQUANTISED, of_kind
 
 _KEY = "quantization_config"
 

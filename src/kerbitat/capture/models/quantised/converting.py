@@ -7,8 +7,8 @@ from torch import nn
 from kerbitat.capture.models.linears import head_of, is_plain_linear, sizes_of
 from kerbitat.capture.models.quantised.experts import PackedExperts, are_experts
 from kerbitat.capture.models.quantised.layers import quantised_linear
-from kerbitat.capture.models.quantised.schemes import Packed, Quantisation
 from kerbitat.notices import Notice, NoticeKind, Weight
+from kerbitat.quantisation.schemes import Packed, Quantisation
 
 _FUSED_KERNELS = NoticeKind(
     "quantized_kernels_assumed",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kerbitat.capture.models.quantised.layers import PackedLinear
-from kerbitat.capture.models.quantised.schemes import Packed
+from kerbitat.quantisation.schemes import Packed
 
 
 def are_experts(module: nn.Module) -> bool:

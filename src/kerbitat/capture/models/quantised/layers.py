@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kerbitat.capture.dry.quantisation.bitsandbytes import under_autocast
 from kerbitat.capture.dry.quantisation.own_ops import OWN_OPS
-from kerbitat.capture.models.quantised.schemes import EightBit, FourBit, Packed, Scheme
+from kerbitat.quantisation.schemes import EightBit, FourBit, Packed, Scheme
 
 # From bitsandbytes
 _BLOCK = 64  # weights that share a scale

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert
 
-from kerbitat.capture.models.quantised.schemes import (
+from kerbitat.errors import InputError
+from kerbitat.precision import FP4, FP8, INT8
+from kerbitat.quantisation.schemes import (
     EVERY_LAYER,
     HALF_SCALE_BYTES,
     KINDS,
@@ -18,8 +20,6 @@ from kerbitat.capture.models.quantised.schemes import (
     Quantisation,
     Scheme,
 )
-from kerbitat.errors import InputError
-from kerbitat.precision import FP4, FP8, INT8
 
 Settings = dict[str, Any]
 _Bits = Annotated[int, Meta(ge=1, le=16)]

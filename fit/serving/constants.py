@@ -1,0 +1,75 @@
+"""Fits the constants of serving."""
+
+from collections import Counter
+
+import numpy as np
+
+from fit.cluster.solver import Prior, solve
+from fit.serving.cases import TTFT, Case, Runs
+from kerbitat.serving.engines import ENGINES
+
+# All chosen. `kerbitat.serving.timing` says what each constant means.
+_OF_EACH_ENGINE = {
+    "kernel_us": Prior(2.5, 0.3),
+    "routing_us": Prior(15, 0.4),
+    "reduce_us": Prior(4, 0.3),
+    "eager_us": Prior(400, 0.4),
+    "gap_us": Prior(300, 0.5),
+    "request_us": Prior(5, 0.5),
+    "front_us": Prior(10_000, 0.5),
+    "late_share": Prior(0.3, 0.7),
+}
+PRIORS = {
+    "weights": Prior(1.1, 0.1),
+    "matmul": Prior(1.0, 0.15),
+    "narrow_matmul": Prior(1.0, 0.15),
+    "unpacking_matmul": Prior(1.0, 0.3),
+    "expert_weights": Prior(1.1, 0.15),
+    "expert_matmul": Prior(1.3, 0.3),
+    "streaming": Prior(1.1, 0.3),
+    "decode_attention": Prior(1.1, 0.15),
+    "prefill_attention": Prior(1.1, 0.2),
+    "traffic": Prior(1.1, 0.2),
+    "fp8_cache": Prior(1.1, 0.15),
+    "blackwell": Prior(1.0, 0.15),
+    "blackwell_reading": Prior(1.0, 0.15),
+    "kernel_ageing": Prior(0.2, 0.7),
+    "host_ageing": Prior(0.3, 0.7),
+    "token_us": Prior(2, 0.5),
+    **{f"{engine}.{name}": prior for engine in ENGINES for name, prior in _OF_EACH_ENGINE.items()},
+}
+GUESSES = {name: prior.guess for name, prior in PRIORS.items()}
+_EVIDENCE = 3  # chosen: a series counts as so many independent runs, or as its own number if that is less
+_TTFT_WEIGHT = 0.3  # chosen: its errors are several times those of the other figures
+
+
+def _series(case: Case) -> tuple[object, ...]:
+    serving = case.job["serving"]
+    setting = serving["engine"], serving.get("engine_version"), serving["weights"]
+    return case.suite, case.job["model"]["config"], case.gpu, *setting
+
+
+class Problem:
+    """Arrays are [cases]."""
+
+    def __init__(self, cases: list[Case], runs: Runs) -> None:
+        self.cases = cases
+        self._runs = runs
+        self._places = np.array([case.run for case in cases]), np.array([case.field for case in cases])
+        self._log_truth = np.log([case.truth for case in cases])
+        sizes = Counter(map(_series, cases))
+        self.weights = np.array([min(1, (_EVIDENCE / sizes[_series(case)]) ** 0.5) for case in cases]) / 4
+        self.weights *= np.where(self._places[1] == TTFT, _TTFT_WEIGHT, 1)
+
+    def log_errors(self, constants: dict[str, float]) -> np.ndarray:
+        return np.log(self._runs.figures(constants)[self._places]) - self._log_truth
+
+    def fit(self, without: np.ndarray | bool = False) -> dict[str, float]:
+        return solve(self.log_errors, self.weights * np.logical_not(without), PRIORS)
+
+    def left_out(self, groups: np.ndarray) -> np.ndarray:
+        log_errors = np.zeros(len(self.cases))
+        for group in dict.fromkeys(groups):
+            own = groups == group
+            log_errors[own] = self.log_errors(self.fit(without=own))[own]
+        return log_errors

@@ -1,0 +1,1 @@
+"""How weights are quantised, and what a config says of that."""

@@ -1,0 +1,81 @@
+"""A deployment under its job's load.
+
+Each replica, each group of `dp_attention` and each of the `pp` batches in a pipeline schedules its own requests. These
+lanes are alike, so one is simulated.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kerbitat.common.integers import ceil_div
+from kerbitat.serving.deployment import Deployment
+from kerbitat.serving.lengths import shuffled
+from kerbitat.serving.scheduler import Load, Schedule, simulate
+from kerbitat.serving.steady import Lane
+
+# How many requests a lane is given, if the job does not say. All chosen.
+_WAVES = 10  # times its concurrency, as benchmarks do
+_MOST_WAVE_REQUESTS = 2000  # unless that is fewer than three waves
+_LEAST_WAVES = 3
+_LEAST_ARRIVALS = 256
+_MOST_ARRIVALS = 4000
+
+
+class Run(NamedTuple):
+    schedule: Schedule
+    load: Load
+    measured: slice  # the requests whose latencies count
+    lanes: float  # that the whole load amounts to
+
+
+def lane_count(deployment: Deployment) -> int:
+    layout = deployment.layout
+    return layout.replicas * layout.dp_attention * layout.pp
+
+
+def run(deployment: Deployment, lane: Lane) -> Run:
+    serving = deployment.job.serving
+    lanes = lane_count(deployment)
+    arrivals_us: list[float]
+    measured = slice(None)
+    if serving.request_rate:
+        count = _requests(deployment, lanes) or _usual_arrivals(lane, serving.request_rate / lanes)
+        arrivals_us = _random_arrivals_us(count, serving.request_rate / lanes)
+        if not serving.requests:  # The first meet an empty engine, and the last leave one.
+            measured = slice(count // 4, count - count // 4)
+        share: float = lanes
+    else:
+        at_once = serving.concurrency or serving.requests or _all_requests(deployment, lane)
+        lane_at_once = ceil_div(at_once, lanes)
+        share = at_once / lane_at_once
+        waves = max(_LEAST_WAVES, min(_WAVES, _MOST_WAVE_REQUESTS // lane_at_once)) if serving.concurrency else 1
+        count = _requests(deployment, share) or waves * lane_at_once
+        arrivals_us = [0.0] * min(count, lane_at_once)
+    inputs, outputs = deployment.job.lengths.drawn(count)
+    load = Load(inputs.tolist(), outputs.tolist(), arrivals_us)
+    return Run(simulate(load, lane.rules, lane.timer), load, measured, share)
+
+
+def _all_requests(deployment: Deployment, lane: Lane) -> int:
+    lengths = deployment.job.lengths
+    return len(lengths.inputs) if lengths.is_from_file else lane_count(deployment) * _LEAST_WAVES * lane.largest_batch
+
+
+def _requests(deployment: Deployment, lanes: float) -> int | None:
+    requests = deployment.job.serving.requests
+    return max(1, round(requests / lanes)) if requests else None
+
+
+def _usual_arrivals(lane: Lane, rate_per_s: float) -> int:
+    """Several times as many as are at work at once."""
+    ladder = lane.ladder()
+    at_work = next((steady for steady in ladder if steady.requests_per_s >= rate_per_s), ladder[-1]).batch
+    return min(_MOST_ARRIVALS, max(_LEAST_ARRIVALS, 2 * _LEAST_WAVES * at_work))
+
+
+def _random_arrivals_us(count: int, rate_per_s: float) -> list[float]:
+    """Poisson's. The gaps are a shuffle of their distribution's quantiles, so that the rate is exact."""
+    gaps = -np.log((np.arange(count) + 0.5) / count)
+    gaps_us = 1e6 / rate_per_s * gaps[shuffled(count, seed=2)] / gaps.mean()
+    return list(np.cumsum(gaps_us).tolist())

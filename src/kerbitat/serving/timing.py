@@ -1,0 +1,173 @@
+"""From a step's work to its time. The constants are in `constants.json`, which `python -m fit.serving` writes.
+
+The host plans one step while the GPU runs the one before, so the slower of the two rules, but for a gap.
+
+    gpu  = Σ price of each kind × its amount, with the batch padded to the size of a CUDA graph
+    host = eager_us × blocks, if no graph holds the step
+    step = (gpu^q + host^q)^(1/q) + gap_us + request_us × requests in it
+
+The prices in microseconds are each engine's own. They are for today's release, and rise with a release's age.
+"""
+
+import json
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerbitat.common.integers import round_up
+from kerbitat.cost.costs import Floats
+from kerbitat.serving.deployment import Deployment
+from kerbitat.serving.engines import ENGINES
+from kerbitat.serving.work import KINDS, SIZES, StepWork
+
+CONSTANTS_FILE = Path(__file__).with_name("constants.json")
+Constants = Mapping[str, float]
+
+_SHARPNESS = 4  # chosen, as was fitted for training
+_GRAPH_SPACING = 8  # between the sizes of batch that have a graph, beyond 1, 2 and 4
+_DATA_CENTRE_BLACKWELL = 10
+_SIZES = SIZES.tolist()
+
+
+@cache
+def fitted() -> Constants:
+    constants: Constants = json.loads(CONSTANTS_FILE.read_text(encoding="utf-8"))
+    return constants
+
+
+class Traits(NamedTuple):
+    """What the prices depend on. Each is a number, or an array for many deployments."""
+
+    engine: Any  # an index into ENGINES
+    age_years: Any
+    is_blackwell: Any
+    has_fp8_cache: Any
+    host_speed: Any
+    blocks: Any
+
+
+def traits_of(deployment: Deployment) -> Traits:
+    serving = deployment.job.serving
+    return Traits(
+        engine=list(ENGINES).index(serving.engine),
+        age_years=serving.rules.age_years(serving.engine_version),
+        is_blackwell=deployment.cluster.gpu.compute_capability[0] == _DATA_CENTRE_BLACKWELL,
+        has_fp8_cache=deployment.formats.kv_bytes == 1,
+        host_speed=deployment.cluster.host_speed,
+        blocks=deployment.model.layers / deployment.layout.pp,
+    )
+
+
+class Prices(NamedTuple):
+    by_kind: Floats  # [..., KINDS]
+    eager_us: Any  # of a step
+    gap_us: Any
+    request_us: Any
+    front_us: Any  # for a request to reach the scheduler, and its first token the client
+    front_us_per_token: Any
+    late_share: Any  # of its step, by which a first token is late
+
+
+def prices_of(traits: Traits, constants: Constants) -> Prices:
+    def of_engine(name: str) -> Any:
+        return np.array([constants[f"{engine}.{name}"] for engine in ENGINES])[traits.engine]
+
+    slower_kernels = np.exp(constants["kernel_ageing"] * traits.age_years)
+    slower_host = np.exp(constants["host_ageing"] * traits.age_years) / traits.host_speed
+    by_kind = {
+        kind: of_engine(kind) * slower_kernels if kind.endswith("_us") else constants[kind] * np.ones_like(slower_host)
+        for kind in KINDS
+    }
+    by_kind["decode_attention"] = by_kind["decode_attention"] * constants["fp8_cache"] ** traits.has_fp8_cache
+    for kind in ("weights", "expert_weights", "decode_attention"):
+        by_kind[kind] = by_kind[kind] * constants["blackwell_reading"] ** traits.is_blackwell
+    for kind in ("matmul", "narrow_matmul", "expert_matmul", "prefill_attention"):
+        by_kind[kind] = by_kind[kind] * constants["blackwell"] ** traits.is_blackwell
+    return Prices(
+        by_kind=np.stack(list(by_kind.values()), axis=-1),
+        eager_us=of_engine("eager_us") * slower_host * traits.blocks,
+        gap_us=of_engine("gap_us") * slower_host,
+        request_us=of_engine("request_us") * slower_host,
+        front_us=of_engine("front_us") * slower_host,
+        front_us_per_token=constants["token_us"] * slower_host,
+        late_share=of_engine("late_share"),
+    )
+
+
+def step_us(gpu_us: Any, host_us: Any, idle_us: Any) -> Any:
+    """Of numbers, or of arrays."""
+    return (gpu_us**_SHARPNESS + host_us**_SHARPNESS) ** (1 / _SHARPNESS) + idle_us
+
+
+class Sizes(NamedTuple):
+    """Of a step, as `StepWork` measures it."""
+
+    tokens: int
+    requests: int
+    context_tokens: float  # over all blocks
+    pairs: float  # likewise
+    is_eager: bool
+
+
+class StepTimer:
+    """The time of any step of one deployment. The scheduler asks for thousands, so this is in plain Python."""
+
+    def __init__(self, deployment: Deployment, work: StepWork, constants: Constants) -> None:
+        self.work = work
+        self.prices = prices = prices_of(traits_of(deployment), constants)
+        self._tokens_us = (work.by_tokens @ prices.by_kind).tolist()
+        self._requests_us = (work.by_requests @ prices.by_kind).tolist()
+        self._context_token_us = float(work.per_context_token @ prices.by_kind)
+        self._pair_us = float(work.per_pair @ prices.by_kind)
+        self._eager_us, self._gap_us, self._request_us = map(float, (prices.eager_us, prices.gap_us, prices.request_us))
+        self._graphed_batch = deployment.job.serving.rules.limits(deployment.cluster.gpu).graphed_batch
+        self._window = deployment.model.window
+        self._window_blocks = deployment.window_blocks
+        self._global_blocks = deployment.model.layers - deployment.window_blocks
+        self._by_counts_us: dict[tuple[int, int], float] = {}
+
+    def sizes(self, decodes: int, context: float, prompts: int, prompt_tokens: int, pairs: float) -> Sizes:
+        return Sizes(*self._sizes(decodes, context, prompts, prompt_tokens, pairs))
+
+    def _sizes(
+        self, decodes: int, context: float, prompts: int, prompt_tokens: int, pairs: float
+    ) -> tuple[int, int, float, float, bool]:
+        is_eager = prompts > 0 or decodes > self._graphed_batch
+        tokens = decodes + prompt_tokens
+        if not is_eager:
+            tokens = round_up(tokens, _GRAPH_SPACING) if tokens > _GRAPH_SPACING // 2 else tokens + (tokens == 3)
+        all_context = self._global_blocks * context
+        all_pairs = self._global_blocks * pairs
+        if self._window_blocks:
+            all_context += self._window_blocks * min(context, decodes * self._window)
+            all_pairs += self._window_blocks * min(pairs, prompt_tokens * self._window)
+        return tokens, decodes + prompts, all_context, all_pairs, is_eager
+
+    def __call__(self, decodes: int, context: float, prompts: int, prompt_tokens: int, pairs: float) -> float:
+        tokens, requests, all_context, all_pairs, is_eager = self._sizes(
+            decodes, context, prompts, prompt_tokens, pairs
+        )
+        gpu_us = self._by_counts_us.get((tokens, requests))
+        if gpu_us is None:
+            gpu_us = at_size(self._tokens_us, tokens) + at_size(self._requests_us, requests)
+            self._by_counts_us[tokens, requests] = gpu_us
+        gpu_us += self._context_token_us * all_context + self._pair_us * all_pairs
+        idle_us = self._gap_us + self._request_us * requests
+        return float(step_us(gpu_us, self._eager_us, idle_us)) if is_eager else gpu_us + idle_us
+
+
+def at_size(by_size: Any, size: int) -> Any:
+    """From an item for each of SIZES. Beyond the last, the line goes on."""
+    above = min(max(1, bisect_left(_SIZES, size)), len(_SIZES) - 1)
+    share = (size - _SIZES[above - 1]) / (_SIZES[above] - _SIZES[above - 1])
+    return by_size[above - 1] + share * (by_size[above] - by_size[above - 1])
+
+
+def amounts_of(work: StepWork, sizes: Sizes) -> Floats:
+    """[KINDS]."""
+    by_counts = at_size(work.by_tokens, sizes.tokens) + at_size(work.by_requests, sizes.requests)
+    return np.asarray(by_counts + work.per_context_token * sizes.context_tokens + work.per_pair * sizes.pairs)
