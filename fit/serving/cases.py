@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fit.serving.experts import expert_layers
 from kerbitat.cluster.step.op_times import OpTimes
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.serving.job import read_job
@@ -35,6 +36,8 @@ _FAMILY_OF_MAKER = {
     "mistralai": "Llama",
     "zai-org": "GLM",
 }
+KERNELS = "serving-expert kernels"  # a suite of single layers, which no fold leaves out
+_NEARLY_ZERO = 1e-12
 _BIN_RATIO = 1.5  # chosen: steps whose times are this close are merged
 _op_times = cache(OpTimes)
 
@@ -50,6 +53,8 @@ class Case(NamedTuple):
 
     @property
     def family(self) -> str:
+        if self.suite == KERNELS:
+            return ""
         return _FAMILY_OF_MAKER[Path(self.job["model"]["config"]).parent.name.partition("--")[0]]
 
     @property
@@ -77,7 +82,7 @@ class Runs(NamedTuple):
         prices = prices_of(self.traits, constants)
         own = self.run_of_step
         gpu_us = np.einsum("sk,sk->s", self.steps.amounts, prices.by_kind[own])
-        idle_us = prices.gap_us[own] + prices.request_us[own] * self.steps.requests
+        idle_us = prices.gap_us[own] * (self.steps.requests > 0) + prices.request_us[own] * self.steps.requests
         time_us = step_us(gpu_us, prices.eager_us[own] * self.steps.is_eager, idle_us)
         sums_us = [np.bincount(own, weights * time_us) for weights in self.steps.weights.T]
         front_us = prices.front_us + prices.front_us_per_token * self.mean_input
@@ -95,7 +100,13 @@ def load(data: Path, constants: Constants) -> tuple[list[Case], Runs]:
         field = FIELDS.index(row["field"])
         cases.append(Case(row["case"], row["suite"], field, row["truth"], row.get("peer"), row["job"], number))
 
-    steps, traits, mean_inputs = zip(*(_scheduled(json.loads(job), constants) for job in jobs), strict=True)
+    scheduled = [_scheduled(json.loads(job), constants) for job in jobs]
+    for layer in expert_layers(data, _op_times):
+        cases.append(Case("", KERNELS, TPOT, layer.time_us / 1e3, None, layer.job, len(scheduled)))
+        only = np.eye(FIRST_STEP + 1)[[TPOT]] + _NEARLY_ZERO
+        steps = Steps(layer.amounts[None], np.zeros(1), np.zeros(1), only)
+        scheduled.append((steps, layer.traits, 0.0))
+    steps, traits, mean_inputs = zip(*scheduled, strict=True)
     runs = Runs(
         steps=Steps(*map(np.concatenate, zip(*steps, strict=True))),
         run_of_step=np.repeat(np.arange(len(steps)), [len(one.requests) for one in steps]),
@@ -123,11 +134,14 @@ def _weights(found: Run) -> Floats:
     def over(start: Ints, end: Ints, each: Floats) -> Floats:
         return np.cumsum(np.bincount(start, each, count + 1) - np.bincount(end + 1, each, count + 1))[:count]
 
-    share = np.full(len(outputs), 1 / len(outputs))
+    counts = np.zeros(len(outputs))
+    counts[found.measured] = 1
+    share = counts / counts.sum()
+    decodes = counts * (outputs > 1)
     repeats = np.array(schedule.repeats)
     return np.column_stack(
         [
-            repeats * over(first + 1, last, (outputs > 1) / np.maximum(outputs - 1, 1) / max(1, (outputs > 1).sum())),
+            repeats * over(first + 1, last, decodes / np.maximum(outputs - 1, 1) / max(1, decodes.sum())),
             repeats * over(arrived, first, share),
             repeats / (outputs.sum() * found.lanes),
             np.bincount(first, share, count),

@@ -21,6 +21,8 @@ _OF_EACH_ENGINE = {
 }
 PRIORS = {
     "weights": Prior(1.1, 0.1),
+    "start": Prior(0.7, 0.3),
+    "permutation": Prior(1.2, 0.3),
     "matmul": Prior(1.0, 0.15),
     "narrow_matmul": Prior(1.0, 0.15),
     "unpacking_matmul": Prior(1.0, 0.3),
@@ -46,7 +48,7 @@ _TTFT_WEIGHT = 0.3  # chosen: its errors are several times those of the other fi
 def _series(case: Case) -> tuple[object, ...]:
     serving = case.job["serving"]
     setting = serving["engine"], serving.get("engine_version"), serving["weights"]
-    return case.suite, case.job["model"]["config"], case.gpu, *setting
+    return case.suite, case.job["model"].get("config"), case.gpu, *setting
 
 
 class Problem:
@@ -69,7 +71,7 @@ class Problem:
 
     def left_out(self, groups: np.ndarray) -> np.ndarray:
         log_errors = np.zeros(len(self.cases))
-        for group in dict.fromkeys(groups):
+        for group in filter(None, dict.fromkeys(groups)):
             own = groups == group
             log_errors[own] = self.log_errors(self.fit(without=own))[own]
         return log_errors

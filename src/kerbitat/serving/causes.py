@@ -8,9 +8,9 @@ from kerbitat.serving.work import KINDS
 
 _KINDS_OF_CAUSE = {
     "reading_weights": ("weights", "expert_weights"),
-    "matmuls": ("matmul", "narrow_matmul", "unpacking_matmul", "expert_matmul"),
+    "matmuls": ("start", "matmul", "narrow_matmul", "unpacking_matmul", "expert_matmul"),
     "attention": ("decode_attention", "prefill_attention"),
-    "small_kernels": ("streaming", "kernel_us", "routing_us"),
+    "small_kernels": ("streaming", "permutation", "kernel_us", "routing_us"),
     "communication": ("traffic", "reduce_us"),
 }
 _SAMPLED_STEPS = 32  # chosen

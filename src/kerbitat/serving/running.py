@@ -52,8 +52,13 @@ def run(deployment: Deployment, lane: Lane) -> Run:
         waves = max(_LEAST_WAVES, min(_WAVES, _MOST_WAVE_REQUESTS // lane_at_once)) if serving.concurrency else 1
         count = _requests(deployment, share) or waves * lane_at_once
         arrivals_us = [0.0] * min(count, lane_at_once)
+    import os
+    ramp=0
+    if serving.concurrency and not serving.requests:
+        ramp=int(os.environ.get('RAMP',0))
+        if os.environ.get('SKIP'): measured=slice(lane_at_once,count-lane_at_once)
     inputs, outputs = deployment.job.lengths.drawn(count)
-    load = Load(inputs.tolist(), outputs.tolist(), arrivals_us)
+    load = Load(inputs.tolist(), outputs.tolist(), arrivals_us, ramp)
     return Run(simulate(load, lane.rules, lane.timer), load, measured, share)
 
 

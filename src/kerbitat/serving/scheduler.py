@@ -39,6 +39,7 @@ class Load(NamedTuple):
     inputs: Sequence[int]
     outputs: Sequence[int]
     arrivals_us: Sequence[float]  # of the first requests. Each of the others is sent when an earlier one has ended.
+    starts_per_step: int = 0  # of the first requests, if they do not all start together
 
 
 class Schedule(NamedTuple):
@@ -66,6 +67,8 @@ class _Scheduler:
         self._step_us = step_us
         self._found = Schedule([], [], [], [], list(load.arrivals_us), [-1] * count, [-1] * count, 0)
         self._count = count
+        self._starts_per_step = load.starts_per_step
+        self._first_wave = len(load.arrivals_us)
         self._unfinished = count
         self._preemptions = 0
         self._clock_us = 0.0
@@ -101,7 +104,11 @@ class _Scheduler:
         while self._noticed < len(arrivals_us) and arrivals_us[self._noticed] <= self._clock_us:
             # One that is sent when a step ends has just missed the next.
             lag = self._rules.lag_steps + (arrivals_us[self._noticed] == self._clock_us)
-            self._waiting.append((self._steps + lag * (not is_idle), self._noticed))
+            if self._starts_per_step and self._noticed < self._first_wave:
+                lag = self._noticed // self._starts_per_step
+            elif is_idle:
+                lag = 0
+            self._waiting.append((self._steps + lag, self._noticed))
             self._noticed += 1
 
     def _make_room(self) -> None:
@@ -139,7 +146,7 @@ class _Scheduler:
                 reserved = prompt + rules.reserved_output_share * self._to_make[request]
                 is_full = others >= rules.batch or max(cached, self._promised) + reserved > rules.kv_tokens
                 is_cut = chunk < prompt and prompts and not rules.fills_budget
-                if is_cut or (others and is_full) or (running and ready_step > self._steps):
+                if is_cut or (others and is_full) or (others and ready_step > self._steps):
                     break
                 self._reserved[request] = reserved
                 self._promised += reserved

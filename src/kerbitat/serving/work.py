@@ -23,11 +23,13 @@ from kerbitat.serving.deployment import Deployment, Matrix
 # Each has a fitted factor or price. All but the counts are microseconds.
 KINDS = (
     "weights",  # reading those of the dense matmuls
+    "start",  # what any matmul takes besides, even for one row
     "matmul",  # their arithmetic, in 16 bits
     "narrow_matmul",  # in 8 or 4 bits
     "unpacking_matmul",  # in 16 bits, on weights that are unpacked on the way
     "expert_weights",
     "expert_matmul",
+    "permutation",  # gathering the experts' tokens, their activation, and summing their answers
     "streaming",  # norms, activations, rotations and sampling
     "decode_attention",
     "prefill_attention",
@@ -47,7 +49,11 @@ _SAMPLING_BYTES = 3 * FLOAT_BYTES  # for each logit
 _LARGE_BYTES = 2**30
 _LONG_PROMPT = 4096
 
-POPULAR_SHARE, POPULARITY = 0.2, 3.0  # chosen: a fifth of the experts get three times the tokens of the others
+import os
+_PERMUTED_WIDTHS = 3
+_TILE_ROWS = 128
+POPULAR_SHARE, POPULARITY = 0.2, float(os.environ.get('POP',3))
+_POPULARITY_SPREAD = sqrt(POPULAR_SHARE * (1 - POPULAR_SHARE)) * (POPULARITY - 1) / (1 + POPULAR_SHARE * (POPULARITY - 1))  # chosen: a fifth of the experts get three times the tokens of the others
 
 
 class StepWork(NamedTuple):
@@ -63,15 +69,13 @@ def work_of(deployment: Deployment, op_times: OpTimes) -> StepWork:
     for row, size in enumerate(SIZES.tolist()):
         for matrix in deployment.matrices:
             by_tokens.add_matmul(row, deployment, matrix, size)
-        _add_experts(by_tokens, row, deployment, size)
         by_requests.add_matmul(row, deployment, deployment.logits, size)
     by_tokens.add_streaming(SIZES * _streamed_bytes(deployment))
     by_tokens.add("kernel_us", _small_kernels(deployment))
-    by_tokens.add("routing_us", deployment.expert_blocks)
     _add_traffic(by_tokens, deployment)
     by_requests.add_streaming(SIZES * deployment.model.vocab * _SAMPLING_BYTES)
     _add_collective(by_requests, deployment, "all_gather", SIZES * deployment.model.vocab, deployment.layout.tp, 1)
-    return StepWork(by_tokens.priced(), by_requests.priced(), *_attention(deployment, op_times))
+    return StepWork(by_tokens.priced() + expert_work(deployment, op_times), by_requests.priced(), *_attention(deployment, op_times))
 
 
 class _Table:
@@ -87,9 +91,9 @@ class _Table:
     def add(self, kind: str, amounts: Floats | float) -> None:
         self._amounts[:, KINDS.index(kind)] += amounts
 
-    def add_streaming(self, nbytes: Floats) -> None:
+    def add_streaming(self, nbytes: Floats, kind: str = "streaming") -> None:
         large = self._op_times.of([kernels.elementwise(_LARGE_BYTES / COPY_BYTES, COPY_BYTES).call])
-        self.add("streaming", nbytes * large.time_us.item() / _LARGE_BYTES)
+        self.add(kind, nbytes * large.time_us.item() / _LARGE_BYTES)
 
     def add_matmul(self, row: int, deployment: Deployment, matrix: Matrix, rows: int, is_expert: bool = False) -> None:
         memory, arithmetic = ("expert_weights", "expert_matmul") if is_expert else ("weights", "matmul")
@@ -113,8 +117,11 @@ class _Table:
         row, memory, arithmetic, count = np.array(self._places).T
         time_us = self._op_times.of(self._calls).time_us
         reading_us = np.array(self._weight_bytes) / (1e3 * self._op_times.gpu.bandwidth_gb_s)
+        rest_us = np.maximum(0, time_us - reading_us).reshape(len(self._amounts), -1)  # Each row has the same matmuls.
+        start_us = np.minimum(rest_us, rest_us[0]).ravel()
         np.add.at(self._amounts, (row, memory), count * reading_us)
-        np.add.at(self._amounts, (row, arithmetic), count * np.maximum(0, time_us - reading_us))
+        np.add.at(self._amounts[:, KINDS.index("start")], row, count * start_us)
+        np.add.at(self._amounts, (row, arithmetic), count * (rest_us.ravel() - start_us))
         return self._amounts
 
 
@@ -130,16 +137,28 @@ def touched_experts(experts: int, per_token: int, tokens: float, gpus: int = 1) 
     return min(own, tokens * per_token, max(1.0, own * touched_share + deviation * sqrt(2 * log(gpus))))
 
 
-def _add_experts(table: _Table, row: int, deployment: Deployment, tokens: int) -> None:
-    """They run side by side, and so take as long as one matmul that has all of their tiles."""
+def expert_work(deployment: Deployment, op_times: OpTimes) -> Floats:
+    """[SIZES, KINDS] on the busiest GPU. Experts run side by side, so they take as long as one matmul with all their tiles."""
+    if not deployment.expert_matrices:
+        return np.zeros((len(SIZES), len(KINDS)))
     model = deployment.model
     layout = deployment.layout
-    for matrix in deployment.expert_matrices:
-        routed = tokens * layout.dp_attention
-        touched = touched_experts(model.experts, model.experts_per_token, routed, layout.ep)
-        rows = ceil(routed * model.experts_per_token / layout.ep / touched)
-        together = matrix._replace(outputs=round(touched) * matrix.outputs)
-        table.add_matmul(row, deployment, together, rows, is_expert=True)
+    table = _Table(op_times, len(SIZES))
+    tokens = SIZES * layout.dp_attention
+    imbalance = 1 + _POPULARITY_SPREAD * sqrt(2 * log(layout.ep) * layout.ep / model.experts)
+    copies = tokens * model.experts_per_token / layout.ep * imbalance
+    for row in range(len(SIZES)):
+        touched = touched_experts(model.experts, model.experts_per_token, tokens[row], layout.ep)
+        rows = copies[row] / touched
+        padded_rows = ceil(rows + min(rows - 1, _TILE_ROWS / 2))  # Each expert's last tile is half empty.
+        for matrix in deployment.expert_matrices:
+            together = matrix._replace(outputs=round(touched) * matrix.outputs)
+            table.add_matmul(row, deployment, together, max(1, padded_rows), is_expert=True)
+    up, down = deployment.expert_matrices
+    numbers = up.outputs + down.inputs + _PERMUTED_WIDTHS * model.hidden
+    table.add_streaming(deployment.expert_blocks * copies * numbers * HALF_BYTES, "permutation")
+    table.add("routing_us", deployment.expert_blocks)
+    return table.priced()
 
 
 def _streamed_bytes(deployment: Deployment) -> float:
@@ -149,10 +168,6 @@ def _streamed_bytes(deployment: Deployment) -> float:
     rotated = 2 * (deployment.heads + deployment.kv_heads) * model.head_dim * (1 + model.qk_norm)
     numbers = model.layers * (_STREAMED_WIDTHS * model.hidden * (1 + model.post_norms / 2) + rotated)
     numbers += 3 * (model.layers - deployment.expert_blocks) * model.ffn / layout.tp
-    if deployment.expert_matrices:
-        copies = model.experts_per_token * layout.dp_attention / layout.ep
-        up, down = deployment.expert_matrices
-        numbers += deployment.expert_blocks * copies * (up.outputs + down.inputs + 2 * model.hidden)
     return HALF_BYTES * numbers
 
 
