@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fit.serving.experts import expert_layers
+from fit.serving.kernels import kernel_times
 from kerbitat.cluster.step.op_times import OpTimes
 from kerbitat.cost.costs import Floats, Ints
 from kerbitat.serving.job import read_job
@@ -36,7 +36,7 @@ _FAMILY_OF_MAKER = {
     "mistralai": "Llama",
     "zai-org": "GLM",
 }
-KERNELS = "serving-expert kernels"  # a suite of single layers, which no fold leaves out
+KERNELS = "serving-kernels"  # a suite of single layers, which no fold leaves out
 _NEARLY_ZERO = 1e-12
 _BIN_RATIO = 1.5  # chosen: steps whose times are this close are merged
 _op_times = cache(OpTimes)
@@ -83,7 +83,7 @@ class Runs(NamedTuple):
         own = self.run_of_step
         gpu_us = np.einsum("sk,sk->s", self.steps.amounts, prices.by_kind[own])
         idle_us = prices.gap_us[own] * (self.steps.requests > 0) + prices.request_us[own] * self.steps.requests
-        time_us = step_us(gpu_us, prices.eager_us[own] * self.steps.is_eager, idle_us)
+        time_us = step_us(gpu_us, prices.eager_us[own] * self.steps.is_eager + prices.plan_us[own] * self.steps.requests, idle_us)
         sums_us = [np.bincount(own, weights * time_us) for weights in self.steps.weights.T]
         front_us = prices.front_us + prices.front_us_per_token * self.mean_input
         ttft_us = sums_us[TTFT] + prices.late_share * sums_us[FIRST_STEP] + front_us
@@ -101,7 +101,7 @@ def load(data: Path, constants: Constants) -> tuple[list[Case], Runs]:
         cases.append(Case(row["case"], row["suite"], field, row["truth"], row.get("peer"), row["job"], number))
 
     scheduled = [_scheduled(json.loads(job), constants) for job in jobs]
-    for layer in expert_layers(data, _op_times):
+    for layer in kernel_times(data, _op_times):
         cases.append(Case("", KERNELS, TPOT, layer.time_us / 1e3, None, layer.job, len(scheduled)))
         only = np.eye(FIRST_STEP + 1)[[TPOT]] + _NEARLY_ZERO
         steps = Steps(layer.amounts[None], np.zeros(1), np.zeros(1), only)

@@ -15,8 +15,9 @@ _OF_EACH_ENGINE = {
     "reduce_us": Prior(4, 0.3),
     "eager_us": Prior(400, 0.4),
     "gap_us": Prior(300, 0.5),
-    "request_us": Prior(5, 0.5),
+    "request_us": Prior(2, 0.5),
     "front_us": Prior(10_000, 0.5),
+    "ageing": Prior(0.4, 0.5),
     "late_share": Prior(0.3, 0.7),
 }
 PRIORS = {
@@ -36,7 +37,8 @@ PRIORS = {
     "blackwell": Prior(1.0, 0.15),
     "blackwell_reading": Prior(1.0, 0.15),
     "kernel_ageing": Prior(0.2, 0.7),
-    "host_ageing": Prior(0.3, 0.7),
+    "plan_us": Prior(10, 0.5),
+    "blackwell_routing": Prior(0.8, 0.3),
     "token_us": Prior(2, 0.5),
     **{f"{engine}.{name}": prior for engine in ENGINES for name, prior in _OF_EACH_ENGINE.items()},
 }
@@ -47,7 +49,7 @@ _TTFT_WEIGHT = 0.3  # chosen: its errors are several times those of the other fi
 
 def _series(case: Case) -> tuple[object, ...]:
     serving = case.job["serving"]
-    setting = serving["engine"], serving.get("engine_version"), serving["weights"]
+    setting = serving["engine"], serving.get("engine_version"), serving.get("weights")
     return case.suite, case.job["model"].get("config"), case.gpu, *setting
 
 

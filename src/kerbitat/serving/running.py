@@ -55,8 +55,8 @@ def run(deployment: Deployment, lane: Lane) -> Run:
     import os
     ramp=0
     if serving.concurrency and not serving.requests:
-        ramp=int(os.environ.get('RAMP',0))
-        if os.environ.get('SKIP'): measured=slice(lane_at_once,count-lane_at_once)
+        ramp=int(os.environ.get('RAMP',2))
+        if not os.environ.get('NOSKIP'): measured=slice(lane_at_once,count-lane_at_once)
     inputs, outputs = deployment.job.lengths.drawn(count)
     load = Load(inputs.tolist(), outputs.tolist(), arrivals_us, ramp)
     return Run(simulate(load, lane.rules, lane.timer), load, measured, share)

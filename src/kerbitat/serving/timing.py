@@ -65,6 +65,7 @@ def traits_of(deployment: Deployment) -> Traits:
 class Prices(NamedTuple):
     by_kind: Floats  # [..., KINDS]
     eager_us: Any  # of a step
+    plan_us: Any
     gap_us: Any
     request_us: Any
     front_us: Any  # for a request to reach the scheduler, and its first token the client
@@ -77,11 +78,12 @@ def prices_of(traits: Traits, constants: Constants) -> Prices:
         return np.array([constants[f"{engine}.{name}"] for engine in ENGINES])[traits.engine]
 
     slower_kernels = np.exp(constants["kernel_ageing"] * traits.age_years)
-    slower_host = np.exp(constants["host_ageing"] * traits.age_years) / traits.host_speed
+    slower_host = np.exp(of_engine("ageing") * traits.age_years) / traits.host_speed
     by_kind = {
         kind: of_engine(kind) * slower_kernels if kind.endswith("_us") else constants[kind] * np.ones_like(slower_host)
         for kind in KINDS
     }
+    by_kind["routing_us"] = by_kind["routing_us"] * constants["blackwell_routing"] ** traits.is_blackwell
     by_kind["decode_attention"] = by_kind["decode_attention"] * constants["fp8_cache"] ** traits.has_fp8_cache
     for kind in ("weights", "expert_weights", "decode_attention"):
         by_kind[kind] = by_kind[kind] * constants["blackwell_reading"] ** traits.is_blackwell
@@ -90,6 +92,7 @@ def prices_of(traits: Traits, constants: Constants) -> Prices:
     return Prices(
         by_kind=np.stack(list(by_kind.values()), axis=-1),
         eager_us=of_engine("eager_us") * slower_host * traits.blocks,
+        plan_us=constants['plan_us'] * slower_host,
         gap_us=of_engine("gap_us") * slower_host,
         request_us=of_engine("request_us") * slower_host,
         front_us=of_engine("front_us") * slower_host,
@@ -124,6 +127,7 @@ class StepTimer:
         self._context_token_us = float(work.per_context_token @ prices.by_kind)
         self._pair_us = float(work.per_pair @ prices.by_kind)
         self._eager_us, self._gap_us, self._request_us = map(float, (prices.eager_us, prices.gap_us, prices.request_us))
+        self._plan_us = float(prices.plan_us)
         self._graphed_batch = deployment.job.serving.rules.limits(deployment.cluster.gpu).graphed_batch
         self._window = deployment.model.window
         self._window_blocks = deployment.window_blocks
@@ -157,7 +161,7 @@ class StepTimer:
             self._by_counts_us[tokens, requests] = gpu_us
         gpu_us += self._context_token_us * all_context + self._pair_us * all_pairs
         idle_us = self._gap_us + self._request_us * requests
-        return float(step_us(gpu_us, self._eager_us, idle_us)) if is_eager else gpu_us + idle_us
+        return float(step_us(gpu_us, self._eager_us * is_eager + self._plan_us * requests, idle_us))
 
 
 def at_size(by_size: Any, size: int) -> Any:

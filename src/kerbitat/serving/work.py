@@ -4,7 +4,8 @@ Work is a vector with an amount for each of KINDS, for the whole model. Times ar
 prediction. Ops are priced at a few sizes of step, and the sizes between are interpolated.
 """
 
-from math import ceil, log, sqrt
+from functools import lru_cache
+from math import log, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from kerbitat.cost import Work
 from kerbitat.cost.collectives import collective_us
 from kerbitat.cost.costs import Floats
 from kerbitat.ops.builtin.quantised import QUANTISED_MM
-from kerbitat.precision import PRECISIONS
+from kerbitat.precision import PRECISIONS, Precision
 from kerbitat.record import Call, Tensor, make_call
 from kerbitat.serving.deployment import Deployment, Matrix
 
@@ -38,6 +39,8 @@ KINDS = (
     "routing_us",  # of blocks with experts
     "reduce_us",  # of the engine's own collectives
 )
+_UNPACKING = "unpacking_matmul"
+_ONE_OF_EACH = np.eye(len(KINDS))
 SIZES = np.array([1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192])  # tokens, or requests
 
 # Counted in the engines' fused blocks: each reads and writes the model's width so often, in so many kernels.
@@ -52,7 +55,7 @@ _LONG_PROMPT = 4096
 import os
 _PERMUTED_WIDTHS = 3
 _TILE_ROWS = 128
-POPULAR_SHARE, POPULARITY = 0.2, float(os.environ.get('POP',3))
+POPULAR_SHARE, POPULARITY = 0.2, float(os.environ.get('POP',6))
 _POPULARITY_SPREAD = sqrt(POPULAR_SHARE * (1 - POPULAR_SHARE)) * (POPULARITY - 1) / (1 + POPULAR_SHARE * (POPULARITY - 1))  # chosen: a fifth of the experts get three times the tokens of the others
 
 
@@ -64,65 +67,73 @@ class StepWork(NamedTuple):
 
 
 def work_of(deployment: Deployment, op_times: OpTimes) -> StepWork:
-    by_tokens = _Table(op_times, len(SIZES))
-    by_requests = _Table(op_times, len(SIZES))
-    for row, size in enumerate(SIZES.tolist()):
-        for matrix in deployment.matrices:
-            by_tokens.add_matmul(row, deployment, matrix, size)
-        by_requests.add_matmul(row, deployment, deployment.logits, size)
-    by_tokens.add_streaming(SIZES * _streamed_bytes(deployment))
-    by_tokens.add("kernel_us", _small_kernels(deployment))
-    _add_traffic(by_tokens, deployment)
-    by_requests.add_streaming(SIZES * deployment.model.vocab * _SAMPLING_BYTES)
-    _add_collective(by_requests, deployment, "all_gather", SIZES * deployment.model.vocab, deployment.layout.tp, 1)
-    return StepWork(by_tokens.priced() + expert_work(deployment, op_times), by_requests.priced(), *_attention(deployment, op_times))
+    model = deployment.model
+    by_tokens = matmul_work(deployment, op_times, deployment.matrices) + expert_work(deployment, op_times)
+    by_tokens += _of_kind("streaming", _streaming_us(SIZES * _streamed_bytes(deployment), op_times))
+    by_tokens += _of_kind("kernel_us", _small_kernels(deployment))
+    by_tokens += _traffic(deployment)
+
+    by_requests = matmul_work(deployment, op_times, [deployment.logits])
+    by_requests += _of_kind("streaming", _streaming_us(SIZES * model.vocab * _SAMPLING_BYTES, op_times))
+    by_requests += _collective(deployment, "all_gather", SIZES * model.vocab, deployment.layout.tp)
+    return StepWork(by_tokens, by_requests, *attention_work(deployment, op_times))
 
 
-class _Table:
-    """Calls are gathered first, so that they are priced together."""
+def _of_kind(kind: str, amounts: Floats | float) -> Floats:
+    """With one more axis, for KINDS."""
+    return np.multiply.outer(amounts, _ONE_OF_EACH[KINDS.index(kind)])
 
-    def __init__(self, op_times: OpTimes, rows: int) -> None:
-        self._op_times = op_times
-        self._amounts = np.zeros((rows, len(KINDS)))
-        self._calls: list[Call] = []
-        self._places: list[tuple[int, int, int, float]] = []  # row, kind of memory time, kind of the rest, count
-        self._weight_bytes: list[float] = []
 
-    def add(self, kind: str, amounts: Floats | float) -> None:
-        self._amounts[:, KINDS.index(kind)] += amounts
+def _streaming_us(nbytes: Floats, op_times: OpTimes) -> Floats:
+    large = op_times.of([kernels.elementwise(_LARGE_BYTES / COPY_BYTES, COPY_BYTES).call])
+    return nbytes * large.time_us.item() / _LARGE_BYTES
 
-    def add_streaming(self, nbytes: Floats, kind: str = "streaming") -> None:
-        large = self._op_times.of([kernels.elementwise(_LARGE_BYTES / COPY_BYTES, COPY_BYTES).call])
-        self.add(kind, nbytes * large.time_us.item() / _LARGE_BYTES)
 
-    def add_matmul(self, row: int, deployment: Deployment, matrix: Matrix, rows: int, is_expert: bool = False) -> None:
-        memory, arithmetic = ("expert_weights", "expert_matmul") if is_expert else ("weights", "matmul")
-        x = Tensor((rows, matrix.inputs), deployment.formats.half.dtype)
-        if matrix.scheme is None:
-            call = kernels.matmuls(1, rows, matrix.inputs, matrix.outputs, deployment.formats.half).forward[0].call
-        else:
-            packed = Tensor((1, int(matrix.nbytes)), "uint8")
-            call = make_call(QUANTISED_MM, x, packed, matrix.outputs, matrix.scheme.activations)
-            narrow = PRECISIONS.get(matrix.scheme.activations)
-            if not narrow or not deployment.cluster.gpu.peak_tflops(narrow):
-                arithmetic = "unpacking_matmul"
-            elif not is_expert:
-                arithmetic = "narrow_matmul"
-        self._calls.append(call)
-        self._places.append((row, KINDS.index(memory), KINDS.index(arithmetic), matrix.count))
-        self._weight_bytes.append(matrix.nbytes)
+def matmul_work(deployment: Deployment, op_times: OpTimes, matrices: list[Matrix]) -> Floats:
+    """[SIZES, KINDS]."""
+    work = np.zeros((len(SIZES), len(KINDS)))
+    for matrix in matrices:
+        times = _matmul_times(deployment, op_times, [(matrix, size) for size in SIZES.tolist()])
+        kind = "narrow_matmul" if matrix.scheme else "matmul"
+        work += times.as_work("weights", _UNPACKING if _unpacks(deployment, matrix) else kind)
+    return work
 
-    def priced(self) -> Floats:
-        """Reading the weights is taken apart from the rest, since L2 does not keep them from one step to the next."""
-        row, memory, arithmetic, count = np.array(self._places).T
-        time_us = self._op_times.of(self._calls).time_us
-        reading_us = np.array(self._weight_bytes) / (1e3 * self._op_times.gpu.bandwidth_gb_s)
-        rest_us = np.maximum(0, time_us - reading_us).reshape(len(self._amounts), -1)  # Each row has the same matmuls.
-        start_us = np.minimum(rest_us, rest_us[0]).ravel()
-        np.add.at(self._amounts, (row, memory), count * reading_us)
-        np.add.at(self._amounts[:, KINDS.index("start")], row, count * start_us)
-        np.add.at(self._amounts, (row, arithmetic), count * (rest_us.ravel() - start_us))
-        return self._amounts
+
+def _unpacks(deployment: Deployment, matrix: Matrix) -> bool:
+    if matrix.scheme is None:
+        return False
+    narrow = PRECISIONS.get(matrix.scheme.activations)
+    return not narrow or not deployment.cluster.gpu.peak_tflops(narrow)
+
+
+class _MatmulTimes(NamedTuple):
+    """Arrays are [SIZES]. L2 does not keep the weights from one step to the next, so reading them is a part of its own."""
+
+    reading_us: Floats
+    start_us: Floats
+    arithmetic_us: Floats
+
+    def as_work(self, reading: str, arithmetic: str) -> Floats:
+        parts = zip((reading, "start", arithmetic), self, strict=True)
+        return np.sum([_of_kind(kind, time_us) for kind, time_us in parts], axis=0)
+
+
+def _matmul_times(deployment: Deployment, op_times: OpTimes, sized: list[tuple[Matrix, int]]) -> _MatmulTimes:
+    """`sized` has a matrix and its rows for each of SIZES."""
+    time_us = op_times.of([_matmul(matrix, rows, deployment.formats.half) for matrix, rows in sized]).time_us
+    reading_us = np.array([matrix.nbytes for matrix, _ in sized]) / (1e3 * op_times.gpu.bandwidth_gb_s)
+    rest_us = np.maximum(0, time_us - reading_us)
+    start_us = np.minimum(rest_us, rest_us[0])
+    count = sized[0][0].count
+    return _MatmulTimes(count * reading_us, count * start_us, count * (rest_us - start_us))
+
+
+@lru_cache(maxsize=1 << 14)
+def _matmul(matrix: Matrix, rows: int, half: Precision) -> Call:
+    if matrix.scheme is None:
+        return kernels.matmuls(1, rows, matrix.inputs, matrix.outputs, half).forward[0].call
+    x = Tensor((rows, matrix.inputs), half.dtype)
+    return make_call(QUANTISED_MM, x, Tensor((1, int(matrix.nbytes)), "uint8"), matrix.outputs, matrix.scheme.activations)
 
 
 def touched_experts(experts: int, per_token: int, tokens: float, gpus: int = 1) -> float:
@@ -143,22 +154,22 @@ def expert_work(deployment: Deployment, op_times: OpTimes) -> Floats:
         return np.zeros((len(SIZES), len(KINDS)))
     model = deployment.model
     layout = deployment.layout
-    table = _Table(op_times, len(SIZES))
     tokens = SIZES * layout.dp_attention
     imbalance = 1 + _POPULARITY_SPREAD * sqrt(2 * log(layout.ep) * layout.ep / model.experts)
     copies = tokens * model.experts_per_token / layout.ep * imbalance
-    for row in range(len(SIZES)):
-        touched = touched_experts(model.experts, model.experts_per_token, tokens[row], layout.ep)
-        rows = copies[row] / touched
-        padded_rows = ceil(rows + min(rows - 1, _TILE_ROWS / 2))  # Each expert's last tile is half empty.
-        for matrix in deployment.expert_matrices:
-            together = matrix._replace(outputs=round(touched) * matrix.outputs)
-            table.add_matmul(row, deployment, together, max(1, padded_rows), is_expert=True)
+    touched = np.array([touched_experts(model.experts, model.experts_per_token, size, layout.ep) for size in tokens])
+    rows = copies / touched
+    padded_rows = np.maximum(1, np.ceil(rows + np.minimum(rows - 1, _TILE_ROWS / 2)))  # The last tile is half empty.
+
     up, down = deployment.expert_matrices
     numbers = up.outputs + down.inputs + _PERMUTED_WIDTHS * model.hidden
-    table.add_streaming(deployment.expert_blocks * copies * numbers * HALF_BYTES, "permutation")
-    table.add("routing_us", deployment.expert_blocks)
-    return table.priced()
+    work = _of_kind("permutation", _streaming_us(deployment.expert_blocks * copies * numbers * HALF_BYTES, op_times))
+    work += _of_kind("routing_us", deployment.expert_blocks)
+    for matrix in (up, down):
+        together = [matrix._replace(outputs=round(count) * matrix.outputs) for count in touched.tolist()]
+        times = _matmul_times(deployment, op_times, list(zip(together, padded_rows.astype(int).tolist(), strict=True)))
+        work += times.as_work("expert_weights", _UNPACKING if _unpacks(deployment, matrix) else "expert_matmul")
+    return work
 
 
 def _streamed_bytes(deployment: Deployment) -> float:
@@ -177,39 +188,36 @@ def _small_kernels(deployment: Deployment) -> int:
     return model.layers * each
 
 
-def _add_traffic(table: _Table, deployment: Deployment) -> None:
+def _traffic(deployment: Deployment) -> Floats:
     model = deployment.model
     layout = deployment.layout
     numbers = SIZES * model.hidden
     # Attention and the MLP are each summed over `tp`. With groups of their own, the experts need everyone's tokens.
     gathering_blocks = deployment.expert_blocks if layout.dp_attention > 1 else 0
-    _add_collective(table, deployment, "all_reduce", numbers, layout.tp, 2 * model.layers - gathering_blocks)
-    for collective in ("all_gather", "reduce_scatter"):
-        _add_collective(
-            table, deployment, collective, numbers * layout.dp_attention, layout.gpus_per_stage, gathering_blocks
-        )
+    work = (2 * model.layers - gathering_blocks) * _collective(deployment, "all_reduce", numbers, layout.tp)
+    for name in ("all_gather", "reduce_scatter") if gathering_blocks else ():
+        work += gathering_blocks * _collective(deployment, name, numbers * layout.dp_attention, layout.gpus_per_stage)
     if layout.pp > 1:
         fabric = deployment.cluster.fabric
         per_domain = 2 if layout.gpus_per_replica <= fabric.domain else 1
-        table.add("traffic", (layout.pp - 1) * collective_us("send_recv", HALF_BYTES * numbers, 2, fabric, per_domain))
+        send_us = collective_us("send_recv", HALF_BYTES * numbers, 2, fabric, per_domain)
+        work += _of_kind("traffic", (layout.pp - 1) * send_us)
+    return work
 
 
-def _add_collective(table: _Table, deployment: Deployment, name: str, numbers: Floats, gpus: int, count: int) -> None:
+def _collective(deployment: Deployment, name: str, numbers: Floats, gpus: int) -> Floats:
     """On NVLink the engines' own kernels start sooner than NCCL's, and reach the same rate."""
-    if gpus == 1 or not count:
-        return
+    if gpus == 1:
+        return np.zeros((len(SIZES), len(KINDS)))
     fabric = deployment.cluster.fabric
     nbytes = HALF_BYTES * numbers
     time_us = collective_us(name, nbytes, gpus, fabric)
-    if fabric.link != "pcie" and gpus <= fabric.domain:
-        largest = -1
-        rate_us = time_us[largest] * nbytes / nbytes[largest]
-        time_us = rate_us
-        table.add("reduce_us", count * log(gpus, 2) ** 0.5)
-    table.add("traffic", count * time_us)
+    if fabric.link == "pcie" or gpus > fabric.domain:
+        return _of_kind("traffic", time_us)
+    return _of_kind("traffic", nbytes * time_us[-1] / nbytes[-1]) + _of_kind("reduce_us", sqrt(log(gpus, 2)))
 
 
-def _attention(deployment: Deployment, op_times: OpTimes) -> tuple[Floats, Floats]:
+def attention_work(deployment: Deployment, op_times: OpTimes) -> tuple[Floats, Floats]:
     model = deployment.model
     half = deployment.formats.half
     # With latent attention, each head decodes against the latent vectors themselves.
@@ -231,8 +239,5 @@ def _attention(deployment: Deployment, op_times: OpTimes) -> tuple[Floats, Float
         cudnn=True,
     )
     decode_us, prefill_us = op_times.of([decoding.call, prefilling.forward[0].call]).time_us
-    one_of = np.eye(len(KINDS))
-    return (
-        one_of[KINDS.index("decode_attention")] * decode_us / context,
-        one_of[KINDS.index("prefill_attention")] * prefill_us / (_LONG_PROMPT**2 / 2) / deployment.layout.tp,
-    )
+    pairs = _LONG_PROMPT**2 / 2 * deployment.layout.tp
+    return _of_kind("decode_attention", decode_us / context), _of_kind("prefill_attention", prefill_us / pairs)
