@@ -22,7 +22,10 @@ _OF_EACH_ENGINE = {
 }
 PRIORS = {
     "weights": Prior(1.1, 0.1),
-    "start": Prior(0.7, 0.3),
+    "matmul_us": Prior(4, 0.3),
+    "packed_weights": Prior(1.2, 0.15),
+    "fp4_matmul": Prior(1.0, 0.3),
+    "group_wait": Prior(0.05, 0.7),
     "permutation": Prior(1.2, 0.3),
     "matmul": Prior(1.0, 0.15),
     "narrow_matmul": Prior(1.0, 0.15),
@@ -37,7 +40,7 @@ PRIORS = {
     "blackwell": Prior(1.0, 0.15),
     "blackwell_reading": Prior(1.0, 0.15),
     "kernel_ageing": Prior(0.2, 0.7),
-    "plan_us": Prior(10, 0.5),
+    "plan_us": Prior(8, 0.25),
     "blackwell_routing": Prior(0.8, 0.3),
     "token_us": Prior(2, 0.5),
     **{f"{engine}.{name}": prior for engine in ENGINES for name, prior in _OF_EACH_ENGINE.items()},

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import os
 import numpy as np
 import pandas as pd
 
@@ -16,7 +17,7 @@ from kerbitat.gpus import Gpu, find
 from kerbitat.serving.job import read_job
 from kerbitat.serving.placing import deploy_as_given
 from kerbitat.serving.timing import Traits, traits_of
-from kerbitat.serving.work import SIZES, attention_work, expert_work, matmul_work
+from kerbitat.serving.work import KINDS, SIZES, attention_work, expert_work, matmul_work
 from kerbitat.serving.deployment import Matrix
 
 _WEIGHTS_OF_DTYPE = {
@@ -35,6 +36,7 @@ _WEIGHTS_OF_MATMUL = {"bfloat16": "bf16", "fp8": "fp8", "nvfp4": "nvfp4"}
 _USUAL_WIDTHS = (4096, 32768)
 _ATTENTION_ROWS = 60
 _LEAST_ATTENTION_MS = 0.05
+_QUANTISING = np.array([kind == "matmul_us" for kind in KINDS])  # a kernel of its own there, which engines fuse away
 _ANY_MODEL = {"layers": 1, "hidden": 1024, "heads": _MOST_GPUS, "vocab": 1, "gated": True}
 
 
@@ -48,7 +50,7 @@ class KernelTime(NamedTuple):
 def kernel_times(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[KernelTime]:
     yield from _expert_layers(data, op_times)
     yield from _matmuls(data, op_times)
-    yield from _decode_attention(data, op_times)
+    if os.environ.get('ATT'): yield from _decode_attention(data, op_times)
 
 
 def _matmuls(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[KernelTime]:
@@ -64,7 +66,7 @@ def _matmuls(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[KernelT
             for (n, k), own in _sampled(of_dtype, ["n", "k"]):
                 work = matmul_work(deployment, op_times(gpu), [Matrix(k, n, deployment.formats.mlp, 1)])
                 for row in own.itertuples():
-                    amounts = work[SIZES.tolist().index(row.m)]
+                    amounts = work[SIZES.tolist().index(row.m)] + _QUANTISING * (dtype != "bfloat16")
                     yield KernelTime(job, amounts, traits_of(deployment), 1e3 * row.latency)
 
 

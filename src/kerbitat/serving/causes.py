@@ -7,8 +7,8 @@ from kerbitat.serving.timing import StepTimer, amounts_of
 from kerbitat.serving.work import KINDS
 
 _KINDS_OF_CAUSE = {
-    "reading_weights": ("weights", "expert_weights"),
-    "matmuls": ("start", "matmul", "narrow_matmul", "unpacking_matmul", "expert_matmul"),
+    "reading_weights": ("weights", "packed_weights", "expert_weights"),
+    "matmuls": ("matmul_us", "matmul", "narrow_matmul", "fp4_matmul", "unpacking_matmul", "expert_matmul"),
     "attention": ("decode_attention", "prefill_attention"),
     "small_kernels": ("streaming", "permutation", "kernel_us", "routing_us"),
     "communication": ("traffic", "reduce_us"),

@@ -127,7 +127,7 @@ def assumptions_of(deployment: Deployment, run: Run) -> list[str]:
     defaults = {
         "max_batched_tokens": f"{deployment.batched_tokens:,} tokens in a step",
         "max_batch": f"{deployment.max_batch:,} requests at once",
-        "memory_share": f"{deployment.memory_share:.0%} of the {'free ' * serving.rules.is_share_of_free}memory",
+        "memory_share": f"{deployment.memory_share:.0%} of the {'free ' * (serving.rules.share_covers == 'cache')}memory",
     }
     if taken := [text for key, text in defaults.items() if getattr(serving, key) is None]:
         assumptions.append(f"{serving.rules.title} is taken to use {', '.join(taken)}, and no speculative decoding.")

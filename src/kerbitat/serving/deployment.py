@@ -28,6 +28,7 @@ class Matrix(NamedTuple):
     outputs: int
     scheme: Packed | None
     count: int  # in the whole model
+    is_aside: bool = False  # It is joined to another, or runs beside others, so that its start costs nothing.
 
     @property
     def nbytes(self) -> float:
@@ -109,10 +110,12 @@ class Deployment:
                 outputs = self.heads * model.head_dim + self.kv_heads * (model.head_dim + model.value_dim)
                 yield Matrix(shape.inputs, outputs, formats.attention, model.layers)
             else:
-                yield _part_of(shape, tp, formats.attention, model.layers)
-        for ffn, blocks in ((model.ffn, model.layers - self.expert_blocks), (model.shared_ffn, self.expert_blocks)):
-            yield from (_part_of(shape, tp, formats.mlp, blocks) for shape in projections.of_mlp(model, "mlp", ffn))
-        yield Matrix(model.hidden, model.experts, None, self.expert_blocks)  # the router
+                yield _part_of(shape, tp, formats.attention, model.layers)._replace(is_aside=shape.name == "q_down")
+        for shape in projections.of_mlp(model, "mlp", model.ffn):
+            yield _part_of(shape, tp, formats.mlp, model.layers - self.expert_blocks)
+        for shape in projections.of_mlp(model, "shared", model.shared_ffn):
+            yield _part_of(shape, tp, formats.mlp, self.expert_blocks)._replace(is_aside=True)
+        yield Matrix(model.hidden, model.experts, None, self.expert_blocks, is_aside=True)  # the router
 
     @cached_property
     def expert_matrices(self) -> list[Matrix]:
@@ -157,9 +160,13 @@ class Deployment:
         """Below 0 if the weights do not fit."""
         gpu = self.cluster.gpu
         free_bytes = usable_bytes(gpu, self.layout.gpus_per_replica > 1) - self.weight_bytes - self.activation_bytes
-        if self.job.serving.rules.is_share_of_free:
-            return min(free_bytes, self.memory_share * free_bytes)
-        return min(free_bytes, self.memory_share * gpu.memory_bytes - self.weight_bytes - self.activation_bytes)
+        share_bytes = self.memory_share * gpu.memory_bytes
+        allowed_bytes = {
+            "all": share_bytes - self.weight_bytes - self.activation_bytes,
+            "weights and cache": share_bytes - self.weight_bytes,
+            "cache": self.memory_share * free_bytes,
+        }
+        return min(free_bytes, allowed_bytes[self.job.serving.rules.share_covers])
 
     @property
     def kv_bytes_per_token(self) -> int:

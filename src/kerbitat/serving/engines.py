@@ -9,7 +9,8 @@ from kerbitat.gpus import Gpu
 
 EngineName = Literal["vllm", "sglang", "trtllm"]
 
-_LARGE_GPU_BYTES = 70 * 2**30  # from which vLLM and SGLang take larger batches
+_GIB = 2**30
+_AMPERE = 8
 _TODAY = 2026.4  # the date of the newest releases that were measured
 
 
@@ -21,17 +22,20 @@ class Limits(NamedTuple):
 
 class Engine(NamedTuple):
     title: str
-    small_gpu: Limits
-    large_gpu: Limits
+    limits_from_gib: dict[int, Limits]  # by the GPU's memory, in rising order
     memory_share: float
-    is_share_of_free: bool  # of what the weights leave; otherwise the weights are part of it
+    share_covers: Literal["all", "weights and cache", "cache"]  # The last is a share of what the rest leaves free.
+    graphed_tokens: int  # of the largest step with prompts in it that CUDA graphs hold
     mixes: bool  # Requests go on decoding in a step that prefills others.
     fills_budget: bool  # A prompt is cut to fill a step, and not only if it is longer than a whole one.
     reserved_output_share: float  # of the tokens that a request may yet make, for which room is kept when it starts
     release_dates: dict[tuple[int, int, int], float]  # a few, in rising order
 
     def limits(self, gpu: Gpu) -> Limits:
-        return self.large_gpu if gpu.memory_bytes >= _LARGE_GPU_BYTES else self.small_gpu
+        """vLLM gives an A100 those of a small GPU."""
+        is_held_back = self.title == "vLLM" and gpu.compute_capability[0] == _AMPERE
+        memory_gib = 0 if is_held_back else gpu.memory_bytes / _GIB
+        return self.limits_from_gib[max(least for least in self.limits_from_gib if least <= memory_gib)]
 
     def age_years(self, version: str) -> float:
         """0 for text with no number in it, such as "latest"."""
@@ -50,32 +54,37 @@ def _ordinal(major: int, minor: int, patch: int) -> float:
 ENGINES: dict[str, Engine] = {
     "vllm": Engine(
         title="vLLM",
-        small_gpu=Limits(batched_tokens=2048, batch=256, graphed_batch=512),
-        large_gpu=Limits(batched_tokens=8192, batch=1024, graphed_batch=512),
-        memory_share=0.9,
-        is_share_of_free=False,
+        limits_from_gib={0: Limits(2048, 256, 512), 70: Limits(8192, 1024, 512), 160: Limits(16384, 1024, 512)},
+        memory_share=0.92,
+        share_covers="all",
+        graphed_tokens=512,
         mixes=True,
         fills_budget=True,
         reserved_output_share=0.0,
-        release_dates={(0, 6, 0): 2024.7, (0, 8, 0): 2025.2, (0, 11, 0): 2025.75, (0, 20, 0): 2026.4},
+        release_dates={(0, 6, 0): 2024.7, (0, 8, 0): 2025.2, (0, 11, 0): 2025.75, (0, 20, 0): 2026.3, (0, 22, 0): 2026.4},
     ),
     "sglang": Engine(
         title="SGLang",
-        small_gpu=Limits(batched_tokens=4096, batch=2048, graphed_batch=32),
-        large_gpu=Limits(batched_tokens=8192, batch=4096, graphed_batch=512),
-        memory_share=0.9,
-        is_share_of_free=False,
+        limits_from_gib={
+            0: Limits(2048, 2048, 8),
+            20: Limits(4096, 2048, 128),
+            60: Limits(8192, 4096, 512),
+            160: Limits(16384, 4096, 512),
+        },
+        memory_share=0.85,
+        share_covers="weights and cache",
+        graphed_tokens=0,
         mixes=False,
         fills_budget=True,
-        reserved_output_share=0.7,
+        reserved_output_share=0.4,  # It starts at 0.7, and falls to 0.1.
         release_dates={(0, 4, 0): 2024.9, (0, 4, 10): 2025.55, (0, 5, 0): 2025.6, (0, 5, 12): 2026.4},
     ),
     "trtllm": Engine(
         title="TensorRT-LLM",
-        small_gpu=Limits(batched_tokens=8192, batch=2048, graphed_batch=2048),
-        large_gpu=Limits(batched_tokens=8192, batch=2048, graphed_batch=2048),
+        limits_from_gib={0: Limits(8192, 2048, 2048)},
         memory_share=0.9,
-        is_share_of_free=True,
+        share_covers="cache",
+        graphed_tokens=0,
         mixes=True,
         fills_budget=False,
         reserved_output_share=1.0,

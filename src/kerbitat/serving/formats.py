@@ -42,12 +42,13 @@ def formats_of(job: Job, gpu: Gpu) -> Formats:
     serving = job.serving
     half = BF16 if gpu.peak_tflops(BF16) else FP16
     weights = serving.weights or _stored_as(job) or half.name
+    half = FP16 if weights == FP16.name else half
     kv_cache = serving.kv_cache or half.name
     _check(gpu, weights, kv_cache)
 
     scheme = KINDS.get(weights)
     if not isinstance(scheme, Packed):
-        return Formats(weights, kv_cache, FP16 if weights == FP16.name else half, None, None, None, is_emulated=False)
+        return Formats(weights, kv_cache, half, None, None, None, is_emulated=False)
     if weights == "mxfp4" and gpu.peak_tflops(FP4):  # Blackwell multiplies them by activations in FP8.
         scheme = replace(scheme, activations=FP8.name)
     # Published checkpoints in 4 bits keep latent attention in 16. So do those in MXFP4, with all but their experts.

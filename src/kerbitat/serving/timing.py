@@ -13,6 +13,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Mapping
 from functools import cache
+from math import log2
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ Constants = Mapping[str, float]
 _SHARPNESS = 4  # chosen, as was fitted for training
 _GRAPH_SPACING = 8  # between the sizes of batch that have a graph, beyond 1, 2 and 4
 _DATA_CENTRE_BLACKWELL = 10
+_OF_EACH_ENGINE = ("kernel_us", "routing_us", "reduce_us")
 _SIZES = SIZES.tolist()
 
 
@@ -48,6 +50,7 @@ class Traits(NamedTuple):
     has_fp8_cache: Any
     host_speed: Any
     blocks: Any
+    log_groups: Any  # of `dp_attention`
 
 
 def traits_of(deployment: Deployment) -> Traits:
@@ -59,6 +62,7 @@ def traits_of(deployment: Deployment) -> Traits:
         has_fp8_cache=deployment.formats.kv_bytes == 1,
         host_speed=deployment.cluster.host_speed,
         blocks=deployment.model.layers / deployment.layout.pp,
+        log_groups=log2(deployment.layout.dp_attention),
     )
 
 
@@ -80,17 +84,19 @@ def prices_of(traits: Traits, constants: Constants) -> Prices:
     slower_kernels = np.exp(constants["kernel_ageing"] * traits.age_years)
     slower_host = np.exp(of_engine("ageing") * traits.age_years) / traits.host_speed
     by_kind = {
-        kind: of_engine(kind) * slower_kernels if kind.endswith("_us") else constants[kind] * np.ones_like(slower_host)
+        kind: of_engine(kind) * slower_kernels if kind in _OF_EACH_ENGINE else constants[kind] * np.ones_like(slower_host)
         for kind in KINDS
     }
+    by_kind["matmul_us"] = by_kind["matmul_us"] * slower_kernels
     by_kind["routing_us"] = by_kind["routing_us"] * constants["blackwell_routing"] ** traits.is_blackwell
     by_kind["decode_attention"] = by_kind["decode_attention"] * constants["fp8_cache"] ** traits.has_fp8_cache
     for kind in ("weights", "expert_weights", "decode_attention"):
         by_kind[kind] = by_kind[kind] * constants["blackwell_reading"] ** traits.is_blackwell
     for kind in ("matmul", "narrow_matmul", "expert_matmul", "prefill_attention"):
         by_kind[kind] = by_kind[kind] * constants["blackwell"] ** traits.is_blackwell
+    in_step = 1 + constants["group_wait"] * traits.log_groups  # Groups that share experts wait for the slowest.
     return Prices(
-        by_kind=np.stack(list(by_kind.values()), axis=-1),
+        by_kind=np.stack([price * in_step for price in by_kind.values()], axis=-1),
         eager_us=of_engine("eager_us") * slower_host * traits.blocks,
         plan_us=constants['plan_us'] * slower_host,
         gap_us=of_engine("gap_us") * slower_host,
@@ -129,6 +135,7 @@ class StepTimer:
         self._eager_us, self._gap_us, self._request_us = map(float, (prices.eager_us, prices.gap_us, prices.request_us))
         self._plan_us = float(prices.plan_us)
         self._graphed_batch = deployment.job.serving.rules.limits(deployment.cluster.gpu).graphed_batch
+        self._graphed_tokens = deployment.job.serving.rules.graphed_tokens
         self._window = deployment.model.window
         self._window_blocks = deployment.window_blocks
         self._global_blocks = deployment.model.layers - deployment.window_blocks
@@ -140,8 +147,8 @@ class StepTimer:
     def _sizes(
         self, decodes: int, context: float, prompts: int, prompt_tokens: int, pairs: float
     ) -> tuple[int, int, float, float, bool]:
-        is_eager = prompts > 0 or decodes > self._graphed_batch
         tokens = decodes + prompt_tokens
+        is_eager = tokens > (self._graphed_tokens if prompts else self._graphed_batch)
         if not is_eager:
             tokens = round_up(tokens, _GRAPH_SPACING) if tokens > _GRAPH_SPACING // 2 else tokens + (tokens == 3)
         all_context = self._global_blocks * context

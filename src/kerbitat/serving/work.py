@@ -17,16 +17,18 @@ from kerbitat.cost import Work
 from kerbitat.cost.collectives import collective_us
 from kerbitat.cost.costs import Floats
 from kerbitat.ops.builtin.quantised import QUANTISED_MM
-from kerbitat.precision import PRECISIONS, Precision
+from kerbitat.precision import FP4, PRECISIONS, Precision
 from kerbitat.record import Call, Tensor, make_call
 from kerbitat.serving.deployment import Deployment, Matrix
 
 # Each has a fitted factor or price. All but the counts are microseconds.
 KINDS = (
     "weights",  # reading those of the dense matmuls
-    "start",  # what any matmul takes besides, even for one row
+    "packed_weights",  # likewise, if they are unpacked on the way
+    "matmul_us",  # a count: what any matmul takes besides, even for one row
     "matmul",  # their arithmetic, in 16 bits
-    "narrow_matmul",  # in 8 or 4 bits
+    "narrow_matmul",  # in 8 bits
+    "fp4_matmul",
     "unpacking_matmul",  # in 16 bits, on weights that are unpacked on the way
     "expert_weights",
     "expert_matmul",
@@ -39,7 +41,7 @@ KINDS = (
     "routing_us",  # of blocks with experts
     "reduce_us",  # of the engine's own collectives
 )
-_UNPACKING = "unpacking_matmul"
+_PLAIN_ARITHMETIC = ("matmul", "narrow_matmul")
 _ONE_OF_EACH = np.eye(len(KINDS))
 SIZES = np.array([1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192])  # tokens, or requests
 
@@ -55,7 +57,7 @@ _LONG_PROMPT = 4096
 import os
 _PERMUTED_WIDTHS = 3
 _TILE_ROWS = 128
-POPULAR_SHARE, POPULARITY = 0.2, float(os.environ.get('POP',6))
+POPULAR_SHARE, POPULARITY = 0.2, float(os.environ.get('POP',14))
 _POPULARITY_SPREAD = sqrt(POPULAR_SHARE * (1 - POPULAR_SHARE)) * (POPULARITY - 1) / (1 + POPULAR_SHARE * (POPULARITY - 1))  # chosen: a fifth of the experts get three times the tokens of the others
 
 
@@ -94,27 +96,29 @@ def matmul_work(deployment: Deployment, op_times: OpTimes, matrices: list[Matrix
     work = np.zeros((len(SIZES), len(KINDS)))
     for matrix in matrices:
         times = _matmul_times(deployment, op_times, [(matrix, size) for size in SIZES.tolist()])
-        kind = "narrow_matmul" if matrix.scheme else "matmul"
-        work += times.as_work("weights", _UNPACKING if _unpacks(deployment, matrix) else kind)
+        work += times.as_work(*_kinds_of(deployment, matrix))
     return work
 
 
-def _unpacks(deployment: Deployment, matrix: Matrix) -> bool:
+def _kinds_of(deployment: Deployment, matrix: Matrix) -> tuple[str, str]:
+    """Of reading its weights, and of its arithmetic."""
     if matrix.scheme is None:
-        return False
+        return "weights", "matmul"
     narrow = PRECISIONS.get(matrix.scheme.activations)
-    return not narrow or not deployment.cluster.gpu.peak_tflops(narrow)
+    if not narrow or not deployment.cluster.gpu.peak_tflops(narrow):
+        return "packed_weights", "unpacking_matmul"
+    return "weights", "fp4_matmul" if narrow is FP4 else "narrow_matmul"
 
 
 class _MatmulTimes(NamedTuple):
     """Arrays are [SIZES]. L2 does not keep the weights from one step to the next, so reading them is a part of its own."""
 
     reading_us: Floats
-    start_us: Floats
+    starts: Floats
     arithmetic_us: Floats
 
     def as_work(self, reading: str, arithmetic: str) -> Floats:
-        parts = zip((reading, "start", arithmetic), self, strict=True)
+        parts = zip((reading, "matmul_us", arithmetic), self, strict=True)
         return np.sum([_of_kind(kind, time_us) for kind, time_us in parts], axis=0)
 
 
@@ -125,7 +129,8 @@ def _matmul_times(deployment: Deployment, op_times: OpTimes, sized: list[tuple[M
     rest_us = np.maximum(0, time_us - reading_us)
     start_us = np.minimum(rest_us, rest_us[0])
     count = sized[0][0].count
-    return _MatmulTimes(count * reading_us, count * start_us, count * (rest_us - start_us))
+    starts = 0 if sized[0][0].is_aside else count
+    return _MatmulTimes(count * reading_us, np.full(len(sized), starts), count * (rest_us - start_us))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -168,7 +173,8 @@ def expert_work(deployment: Deployment, op_times: OpTimes) -> Floats:
     for matrix in (up, down):
         together = [matrix._replace(outputs=round(count) * matrix.outputs) for count in touched.tolist()]
         times = _matmul_times(deployment, op_times, list(zip(together, padded_rows.astype(int).tolist(), strict=True)))
-        work += times.as_work("expert_weights", _UNPACKING if _unpacks(deployment, matrix) else "expert_matmul")
+        _, arithmetic = _kinds_of(deployment, matrix)
+        work += times.as_work("expert_weights", "expert_matmul" if arithmetic in _PLAIN_ARITHMETIC else arithmetic)
     return work
 
 
