@@ -1,7 +1,6 @@
 """What GPUs cost to rent: the indicative table that ships, and the user's own prices."""
 
 import csv
-import io
 import math
 import os
 import re
@@ -15,11 +14,10 @@ import msgspec
 from kerbitat.errors import InputError, KerbitatError
 from kerbitat.files import PathLike
 from kerbitat.gpus.lookup import find, lookup
-from kerbitat.gpus.reading import read_text, shipped_entries
+from kerbitat.gpus.reading import CSV_DELIMITERS, CsvRow, csv_rows, is_total, read_text, shipped_entries
 
 CREDIT = "price data by gpurentalprices.com, CC BY 4.0"
 _OWN = "your price"
-_DELIMITERS = ",;\t|"
 _GPU_HEADERS = (r"^gpus?$", r"gpu.*(name|model|type)", r"^(name|model|card|device|accelerator)\b", r"gpu")
 _PRICE_HEADERS = (r"hour|hr\b|/ ?h\b", r"price|cost|rate|usd|\$")
 _OTHER_PERIOD = re.compile(r"month|/ ?mo\b|year|week|day|daily|minute|second|/ ?s\b")
@@ -87,13 +85,11 @@ def _dollars(text: str, decimal_comma: bool) -> float:
 
 def _read_csv(path: str) -> dict[str, Price]:
     text = read_text(path, "a CSV file of prices, or a price as GPU=dollars")
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    for delimiter in CSV_DELIMITERS:
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            rows = [(line, cells) for line, cells in csv_rows(text, delimiter) if not cells[0].startswith("#")]
         except csv.Error:
             continue
-        rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
         for position, (_, cells) in enumerate(rows):
             if columns := _header_columns(cells):
                 return _prices_in(rows[position + 1 :], columns, cells, path, delimiter)
@@ -116,7 +112,7 @@ def _header_columns(cells: list[str]) -> tuple[int, int] | None:
 
 
 def _prices_in(
-    rows: list[tuple[int, list[str]]], columns: tuple[int, int], header: list[str], path: str, delimiter: str
+    rows: list[CsvRow], columns: tuple[int, int], header: list[str], path: str, delimiter: str
 ) -> dict[str, Price]:
     title = header[columns[1]]
     if _OTHER_PERIOD.search(title.lower()) or _OTHER_CURRENCY.search(title.lower()):
@@ -124,7 +120,7 @@ def _prices_in(
     prices: dict[str, Price] = {}
     for line, cells in rows:
         name, amount = (cells[column] if column < len(cells) else "" for column in columns)
-        if cells == header or amount.lower() in _NO_PRICE or re.fullmatch(r"(grand |sub)?totals?:?", name.lower()):
+        if cells == header or amount.lower() in _NO_PRICE or is_total(name):
             continue
         try:
             if any(cells[len(header) :]):

@@ -37,10 +37,11 @@ def read_job_file(path: PathLike) -> dict[str, Any]:
 def files_of(tables: Mapping[str, Any]) -> list[str]:
     """The other files that a job names."""
     paths = []
-    for entry in [tables["model"], *_logs_in(tables["cluster"])]:
-        path = entry.get("config", entry.get("path")) if isinstance(entry, Mapping) else entry
-        if isinstance(path, str) and os.path.exists(path):
-            paths.append(path)
+    named = [(tables["model"], "config"), (tables.get("serving"), "requests_file")]
+    for entry, key in [*named, *((log, "path") for log in _logs_in(tables.get("cluster")))]:
+        path = entry.get(key) if isinstance(entry, Mapping) else entry
+        if isinstance(path, str) and os.path.exists(path := os.path.expanduser(path)):
+            paths.append(os.path.join(path, "config.json") if os.path.isdir(path) else path)
     return paths
 
 
