@@ -1,6 +1,5 @@
 """Cost against time, and the GPUs that are worth taking."""
 
-from kerbitat.gpus.prices import CREDIT, price_table
 from kerbitat.notices import ranked, texts
 from kerbitat.prediction.choosing import advice
 from kerbitat.prediction.results import Choice, Offer
@@ -8,6 +7,7 @@ from kerbitat.report import answer, units
 from kerbitat.report.blocks import Column, Table
 from kerbitat.report.html.charts import Curve, Plot, Point
 from kerbitat.report.html.page import Card, Page, Section
+from kerbitat.report.prices import credit
 
 _COLUMNS = (
     Column("gpu", "GPU"),
@@ -40,12 +40,6 @@ def table(choice: Choice, job: str) -> Table:
     note += credit([offer.price_source for offer in choice.offers])
     offers = sorted(choice.offers, key=lambda offer: offer.fits is False)
     return Table(_COLUMNS, offers, job, note, muted=lambda offer: offer.fits is False)
-
-
-def credit(price_sources: list[str | None]) -> str:
-    """The licence of the prices that ship asks for this wherever they are shown."""
-    shipped = tuple(price.source for price in price_table().values())
-    return f" Indicative {CREDIT}." if any((source or "").startswith(shipped) for source in price_sources) else ""
 
 
 def cost_against_time(choice: Choice) -> Plot | None:

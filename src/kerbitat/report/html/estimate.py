@@ -10,10 +10,10 @@ from kerbitat.report import units
 from kerbitat.report.blocks import Notes
 from kerbitat.report.html import scaling
 from kerbitat.report.html.charts import Bar, Bars, Lane, Plot, Schedule
-from kerbitat.report.html.choice import credit
 from kerbitat.report.html.memory import Use, memory_bars
 from kerbitat.report.html.page import Card, Page, Section, in_range
 from kerbitat.report.html.roofline import LEAST_SHARE, Work, roofline
+from kerbitat.report.prices import credit
 
 _MOST_LANES = 32
 

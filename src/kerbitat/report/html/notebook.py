@@ -14,6 +14,8 @@ _PAGES = {
     "Estimate": "estimate",
     "KernelReport": "kernels",
     "Ranking": "search",
+    "ServingEstimate": "serving",
+    "ServingRanking": "serving",
 }
 
 
