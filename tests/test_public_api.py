@@ -21,6 +21,7 @@ from kerbitat.cli.app import COMMANDS, build, run
 from kerbitat.compat import habitat
 from kerbitat.measure.bench.results import Benchmark
 from kerbitat.prediction.forecast import Forecast
+from kerbitat.serving.results import Refusal, ServingEstimate, TradeOff
 from kerbitat.simulate.scenario import Scenario
 from tests.made import EXAMPLES, JOB
 
@@ -85,6 +86,15 @@ def keys_of_value(value, path):
             yield from keys_of_value(inner, f"{path}.{key}")
 
 
+def serving_keys(result):
+    """By their types, since which warnings and files there are depends on the fitted constants."""
+    for key, kind in (("estimates", ServingEstimate), ("curve", TradeOff), ("refusals", Refusal)):
+        assert list(result[key][0]) == list(kind.__struct_fields__)
+        yield f"json serving .{key}"
+        yield from keys_of_type(msgspec.inspect.type_info(kind), f"json serving .{key}")
+        yield from keys_of_value(result[key][0].get("layout"), f"json serving .{key}.layout")
+
+
 def outputs(folder):
     profile, job, table = EXAMPLES / "resnet50.kerbitat", folder / "job.toml", folder / "table.csv"
     job.write_text(JOB)
@@ -93,11 +103,14 @@ def outputs(folder):
     lines = [
         ["predict", profile, "--to", "L4", "--max-batch"], ["compare", profile, profile], ["kernels", profile],
         ["estimate", job], ["search", job], ["gpus"],
+        ["serving", EXAMPLES / "jobs/serve-llama3-70b.toml", "--to", "B200,T4"],
     ]  # fmt: skip
     for name, *arguments in lines:
         with contextlib.redirect_stdout(io.StringIO()) as out:
             assert run([name, *map(str, arguments), "--json", "--csv", str(table)]) == 0
-        if name != "predict":
+        if name == "serving":
+            yield from serving_keys(json.loads(out.getvalue()))
+        elif name != "predict":
             yield from keys_of_value(json.loads(out.getvalue()), f"json {name} ")
         yield from (f"csv {name} {column}" for column in table.read_text("utf-8").splitlines()[0].split(","))
 

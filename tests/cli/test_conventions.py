@@ -12,6 +12,9 @@ from kerbitat.cli.app import COMMANDS, build
 from kerbitat.cli.options import amount, hours
 from tests.made import EXAMPLES
 
+# In serving, --output is the counterpart of --input and not a path, and --gpus takes no list.
+OWN_MEANINGS = {"serving": {"--output", "--gpus"}}
+
 
 def leaves(command, path=()):
     if path and (getattr(command, "invoke_without_command", True) or not hasattr(command, "commands")):
@@ -36,9 +39,9 @@ def test_every_flag_is_explained_in_a_sentence(options):
 
 def test_a_flag_is_spelt_and_used_alike_wherever_it_stands(options):
     forms = defaultdict(set)
-    for own in options.values():
+    for command, own in options.items():
         for option in own:
-            for name in option.opts:
+            for name in set(option.opts) - OWN_MEANINGS.get(command, set()):
                 forms[name].add((frozenset(option.opts), option.is_flag, option.metavar))
     assert {name: found for name, found in forms.items() if len(found) > 1} == {}
 

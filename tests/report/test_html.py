@@ -21,6 +21,7 @@ SECTIONS = {
     "bench": ["Time for one call", "Roofline", "Checklist"],
     "estimate": ["Where the time goes", "Memory", "The pipeline", "Scaling", "Roofline"],
     "search": ["The best layouts", "Memory", "The pipeline", "Scaling"],
+    "serving": ["The deployments", "Speed against cost", "Where the time goes", "How to run it", "Ruled out"],
 }
 CONTRAST = """(() => {
   const light = (css) => css.match(/[\\d.]+/g).slice(0, 3).map((v) => (v / 255) ** 2.2)
@@ -68,6 +69,7 @@ def report(request, tmp_path_factory):
         return path
     (folder / "job.toml").write_text(JOB)
     sources = {"predict": [RESNET], "kernels": [RESNET], "compare": [RESNET, RESNET]}
+    sources["serving"] = [EXAMPLES / "jobs/serve-llama3-70b.toml", "--to", "B200,H200,T4"]
     return write_report(path, kind, *sources.get(kind, [folder / "job.toml"]))
 
 

@@ -28,6 +28,7 @@ COMMANDS = {
     "bench": "Time a function or kernel on this machine's GPU.",
     "estimate": "Estimate a training job on a cluster.",
     "search": "Find the best way to split a training job.",
+    "serving": "Find the cheapest GPUs and layout to serve a language model.",
     "gpus": "List, show and add GPUs.",
     "calibrate": "Measure this machine's GPU to sharpen its predictions.",
 }

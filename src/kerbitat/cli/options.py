@@ -11,6 +11,7 @@ from kerbitat.errors import InputError
 
 _QUANTITY = re.compile(r"((?:[1-9]\d{0,2}(?:[,_]\d{3})+|\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?) ?([a-z]*)")
 _MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_MILLISECONDS = {"ms": 1, "s": 1e3}  # A bare number could mean either.
 _HOURS = {
     name: size
     for size, names in ((1 / 60, "m,min,minutes"), (1, ",h,hour,hours"), (24, "d,day,days"), (168, "w,week,weeks"))
@@ -93,6 +94,10 @@ def amount(text: str) -> float:
 
 def hours(text: str) -> float:
     return _quantity(text, _HOURS, "a length of time, such as 90min, 36h or 3d")
+
+
+def milliseconds(text: str) -> float:
+    return _quantity(text, _MILLISECONDS, "a length of time with its unit, such as 40ms or 1.5s")
 
 
 def _quantity(text: str, units: dict[str, float], expected: str) -> float:
