@@ -163,7 +163,7 @@ def trade_offs(points: Sequence[TradeOff]) -> Table:
         Column("output_tokens_per_s_per_gpu", "Tokens/s/GPU", tokens_per_s, drop=1),
         Column("usd_per_million_tokens", "1M tokens", units.usd),
     ]
-    note = "Each row is one replica, kept busy. None is both faster and cheaper. Choose a speed with --tpot."
+    note = "Each row is one replica, kept busy. Nothing is both faster and cheaper. Choose a speed with --tpot."
     return Table(columns, points, "Speed for each user against cost", note)
 
 
