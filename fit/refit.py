@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fit import cases, cluster, folds, host, pages, ranges, score, training
+from fit import cases, cluster, folds, host, pages, ranges, score, serving, training
 from fit.folds import Fold
 from fit.observations import Observation
 from fit.parallel import in_parallel
@@ -50,6 +50,7 @@ def refit(data: Path) -> None:
     _save({fold: parameters | fitted_ranges for fold, parameters in models.items()})
 
     in_parallel("Fitted clusters", [partial(cluster.main, data)])
+    in_parallel("Fitted serving", [partial(serving.main, data)])
     score.publish()
 
 

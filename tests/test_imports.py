@@ -14,7 +14,17 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
 OPEN_TO_ALL = {"errors", "common", "configs", "quantisation", "files", "display", "notices", "precision", "version"}
 BASE = {"record", "gpus", "ops"}
-LIBRARY = BASE | {"readers", "capture", "cost", "simulate", "prediction", "transformer", "cluster", "serving", "measure"}
+LIBRARY = BASE | {
+    "readers",
+    "capture",
+    "cost",
+    "simulate",
+    "prediction",
+    "transformer",
+    "cluster",
+    "serving",
+    "measure",
+}
 MAY_IMPORT = {
     "errors": set(),
     "files": set(),

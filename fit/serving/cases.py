@@ -83,7 +83,8 @@ class Runs(NamedTuple):
         own = self.run_of_step
         gpu_us = np.einsum("sk,sk->s", self.steps.amounts, prices.by_kind[own])
         idle_us = prices.gap_us[own] * (self.steps.requests > 0) + prices.request_us[own] * self.steps.requests
-        time_us = step_us(gpu_us, prices.eager_us[own] * self.steps.is_eager + prices.plan_us[own] * self.steps.requests, idle_us)
+        host_us = prices.eager_us[own] * self.steps.is_eager + prices.plan_us[own] * self.steps.requests
+        time_us = step_us(gpu_us, host_us, idle_us)
         sums_us = [np.bincount(own, weights * time_us) for weights in self.steps.weights.T]
         front_us = prices.front_us + prices.front_us_per_token * self.mean_input
         ttft_us = sums_us[TTFT] + prices.late_share * sums_us[FIRST_STEP] + front_us
@@ -163,7 +164,7 @@ def _merged(found: Run, timer: StepTimer) -> Steps:
     merged_weights = []
     for indices in bins.values():
         for field, own in enumerate(weights[indices].T):
-            if own.sum() > 1e-12:
+            if own.sum() > _NEARLY_ZERO:
                 merged.append(own @ rows[indices] / own.sum())
                 merged_weights.append(own.sum() * np.eye(weights.shape[1])[field])
     table = np.array(merged)

@@ -20,8 +20,9 @@ _OF_EACH_ENGINE = {
     "ageing": Prior(0.4, 0.5),
     "late_share": Prior(0.3, 0.7),
 }
+_ENGINE_SPREAD = 0.2
 PRIORS = {
-    "weights": Prior(1.1, 0.1),
+    "weights": Prior(1.0, 0.1),
     "matmul_us": Prior(4, 0.3),
     "packed_weights": Prior(1.2, 0.15),
     "fp4_matmul": Prior(1.0, 0.3),
@@ -30,7 +31,7 @@ PRIORS = {
     "matmul": Prior(1.0, 0.15),
     "narrow_matmul": Prior(1.0, 0.15),
     "unpacking_matmul": Prior(1.0, 0.3),
-    "expert_weights": Prior(1.1, 0.15),
+    "expert_weights": Prior(1.0, 0.15),
     "expert_matmul": Prior(1.3, 0.3),
     "streaming": Prior(1.1, 0.3),
     "decode_attention": Prior(1.1, 0.15),
@@ -40,14 +41,24 @@ PRIORS = {
     "blackwell": Prior(1.0, 0.15),
     "blackwell_reading": Prior(1.0, 0.15),
     "kernel_ageing": Prior(0.2, 0.7),
+    "by_clock": Prior(0.7, 0.3),
     "plan_us": Prior(8, 0.25),
     "blackwell_routing": Prior(0.8, 0.3),
     "token_us": Prior(2, 0.5),
-    **{f"{engine}.{name}": prior for engine in ENGINES for name, prior in _OF_EACH_ENGINE.items()},
+    # An engine's own is the common one times a factor, so that one with few runs stays near the others.
+    **_OF_EACH_ENGINE,
+    **{f"{engine}.{name}": Prior(1.0, _ENGINE_SPREAD) for engine in ENGINES for name in _OF_EACH_ENGINE},
 }
-GUESSES = {name: prior.guess for name, prior in PRIORS.items()}
 _EVIDENCE = 3  # chosen: a series counts as so many independent runs, or as its own number if that is less
 _TTFT_WEIGHT = 0.3  # chosen: its errors are several times those of the other figures
+
+
+def _constants_from(solved: dict[str, float]) -> dict[str, float]:
+    common = {name: value for name, value in solved.items() if name not in _OF_EACH_ENGINE}
+    return {name: value * solved[name.partition(".")[2]] if "." in name else value for name, value in common.items()}
+
+
+GUESSES = _constants_from({name: prior.guess for name, prior in PRIORS.items()})
 
 
 def _series(case: Case) -> tuple[object, ...]:
@@ -72,7 +83,8 @@ class Problem:
         return np.log(self._runs.figures(constants)[self._places]) - self._log_truth
 
     def fit(self, without: np.ndarray | bool = False) -> dict[str, float]:
-        return solve(self.log_errors, self.weights * np.logical_not(without), PRIORS)
+        weights = self.weights * np.logical_not(without)
+        return _constants_from(solve(lambda solved: self.log_errors(_constants_from(solved)), weights, PRIORS))
 
     def left_out(self, groups: np.ndarray) -> np.ndarray:
         log_errors = np.zeros(len(self.cases))

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import os
 import numpy as np
 import pandas as pd
 
 from kerbitat.cluster.step.op_times import OpTimes
 from kerbitat.cost.costs import Floats
 from kerbitat.gpus import Gpu, find
+from kerbitat.serving.deployment import Matrix
 from kerbitat.serving.job import read_job
 from kerbitat.serving.placing import deploy_as_given
 from kerbitat.serving.timing import Traits, traits_of
-from kerbitat.serving.work import KINDS, SIZES, attention_work, expert_work, matmul_work
-from kerbitat.serving.deployment import Matrix
+from kerbitat.serving.work import KINDS, SIZES, expert_work, matmul_work
 
 _WEIGHTS_OF_DTYPE = {
     "bfloat16": "bf16",
@@ -34,8 +33,6 @@ _MOST_GPUS = 8
 _LEAST_EXPERTS = 32
 _WEIGHTS_OF_MATMUL = {"bfloat16": "bf16", "fp8": "fp8", "nvfp4": "nvfp4"}
 _USUAL_WIDTHS = (4096, 32768)
-_ATTENTION_ROWS = 60
-_LEAST_ATTENTION_MS = 0.05
 _QUANTISING = np.array([kind == "matmul_us" for kind in KINDS])  # a kernel of its own there, which engines fuse away
 _ANY_MODEL = {"layers": 1, "hidden": 1024, "heads": _MOST_GPUS, "vocab": 1, "gated": True}
 
@@ -50,7 +47,6 @@ class KernelTime(NamedTuple):
 def kernel_times(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[KernelTime]:
     yield from _expert_layers(data, op_times)
     yield from _matmuls(data, op_times)
-    if os.environ.get('ATT'): yield from _decode_attention(data, op_times)
 
 
 def _matmuls(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[KernelTime]:
@@ -70,21 +66,6 @@ def _matmuls(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[KernelT
                     yield KernelTime(job, amounts, traits_of(deployment), 1e3 * row.latency)
 
 
-def _decode_attention(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[KernelTime]:
-    for path in sorted(data.glob("public/operators/aiconfigurator/*/attention/sglang/*/generation*.parquet")):
-        table = pd.read_parquet(path).query("head_dim == 128 and num_key_value_heads < num_heads")
-        gpu = find(table.device.iloc[0])
-        is_whole = table.window_size == 0 if "window_size" in table else True
-        table = table[is_whole & (table.latency > _LEAST_ATTENTION_MS) & (table.kernel_source != "triton")]
-        for row in table.sample(min(len(table), _ATTENTION_ROWS), random_state=0).itertuples():
-            model = _ANY_MODEL | {"heads": row.num_heads, "kv_heads": row.num_key_value_heads, "head_dim": row.head_dim}
-            job = _job(model, "sglang", gpu.name, kv_cache="fp8" if row.kv_cache_dtype == "fp8" else "bf16")
-            deployment = deploy_as_given(read_job(job))
-            per_context_token, _ = attention_work(deployment, op_times(gpu))
-            amounts = per_context_token * row.batch_size * (row.isl + row.step)
-            yield KernelTime(job, amounts, traits_of(deployment), 1e3 * row.latency)
-
-
 def _sampled(table: pd.DataFrame, columns: list[str]) -> list[tuple[Any, pd.DataFrame]]:
     """The rows of a few shapes."""
     groups = table.groupby(columns)
@@ -97,7 +78,12 @@ def _expert_layers(data: Path, op_times: Callable[[Gpu], OpTimes]) -> Iterator[K
     for path in sorted(data.glob("public/operators/aiconfigurator-serving/*/moe/*/*/*.parquet")):
         table = _usable_rows(pd.read_parquet(path))
         for (dtype, hidden, ffn, per_token, experts, slices, ep), own in _sampled(table, _SHAPE):
-            model = _ANY_MODEL | {"hidden": hidden, "experts": experts, "experts_per_token": per_token, "expert_ffn": ffn}
+            model = _ANY_MODEL | {
+                "hidden": hidden,
+                "experts": experts,
+                "experts_per_token": per_token,
+                "expert_ffn": ffn,
+            }
             job = _job(model, path.parent.parent.name, table.device.iloc[0], weights=_WEIGHTS_OF_DTYPE[dtype])
             deployment = deploy_as_given(read_job(job | {"layout": {"tp": slices * ep, "ep": ep}}))
             work = expert_work(deployment, op_times(deployment.cluster.gpu))

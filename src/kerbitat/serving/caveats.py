@@ -16,10 +16,26 @@ from kerbitat.serving.steady import Lane
 from kerbitat.serving.uncertainty import unchecked_features
 
 _NEAR_CAPACITY = 0.85  # chosen
+_MOSTLY_IDLE = 0.1  # chosen
 _OFTEN_PREEMPTED = 0.05  # chosen: preemptions for each request
 _NARROWER_WEIGHTS = ("fp8", "int4")
 
-DOES_NOT_FIT = NoticeKind("serving_does_not_fit", Weight.CRITICAL, "{shortfall} The times are as if it did.")
+DOES_NOT_FIT = NoticeKind(
+    "serving_does_not_fit",
+    Weight.CRITICAL,
+    "{shortfall} The times are for one request at a time, as if there were room.",
+)
+BEYOND_CONTEXT = NoticeKind(
+    "serving_beyond_context",
+    Weight.CRITICAL,
+    "A request of {tokens:,} tokens is longer than the {most:,} that the model's config allows, so the engine "
+    "refuses it. Shorten it, or give the config a rope_scaling.",
+)
+IDLE_FLEET = NoticeKind(
+    "serving_mostly_idle",
+    Weight.MAJOR,
+    "The {replicas:,} replicas work at {share:.1%} of their capacity. Fewer, under looser limits, would cost far less.",
+)
 ABOVE_CAPACITY = NoticeKind(
     "serving_above_capacity",
     Weight.CRITICAL,
@@ -63,6 +79,8 @@ def notices_of(deployment: Deployment, lane: Lane, run: Run, capacity_per_s: flo
         notices += _about_load(deployment, lane, run, capacity_per_s)
     else:
         notices.append(DOES_NOT_FIT(shortfall=shortfall_of(deployment)))
+    if 0 < deployment.model.max_context < deployment.job.lengths.longest:
+        notices.append(BEYOND_CONTEXT(tokens=deployment.job.lengths.longest, most=deployment.model.max_context))
     if deployment.formats.is_emulated:
         notices.append(EMULATED(model=cluster.gpu.name))
     if cluster.fabric.link == "pcie" and deployment.layout.gpus_per_stage > 1 and not cluster.fabric.measured:
@@ -78,6 +96,8 @@ def _about_load(deployment: Deployment, lane: Lane, run: Run, capacity_per_s: fl
         yield ABOVE_CAPACITY(rate=serving.request_rate, capacity=capacity_per_s, replicas=replicas)
     elif share > _NEAR_CAPACITY:
         yield NEAR_CAPACITY(share=share)
+    elif 0 < share < _MOSTLY_IDLE and deployment.layout.replicas > 1:
+        yield IDLE_FLEET(replicas=deployment.layout.replicas, share=share)
     running = lane.largest_batch * lane_count(deployment)
     if serving.concurrency and serving.concurrency > running:
         limit = "a larger max_batch" if lane.largest_batch == lane.rules.batch else "room in the KV cache"
@@ -96,14 +116,14 @@ def shortfall_of(deployment: Deployment) -> str:
     ways_out = list(_ways_to_fit(deployment))
     return (
         f"This does not fit: each {deployment.cluster.gpu.name} needs {weights_gib:,.1f} GiB of weights and "
-        f"{request_gib:,.1f} GiB for a request of {longest:,} tokens, and the engine has {room_gib:,.1f} GiB for both. "
+        f"{request_gib:.3g} GiB for a request of {longest:,} tokens, and the engine has {room_gib:,.1f} GiB for both. "
         + (f"It fits with {', or with '.join(ways_out)}." if ways_out else "Choose a GPU with more memory.")
     )
 
 
 def _ways_to_fit(deployment: Deployment) -> Iterator[str]:
     job = deployment.job
-    for layout in replica_layouts(job.model, deployment.cluster.fabric, {}):
+    for layout in replica_layouts(job, deployment.cluster.fabric, {}):
         if replace(deployment, layout=layout).fits:
             degrees = " and ".join(f"{key}={value}" for key, value in structs.asdict(layout).items() if value > 1)
             yield f"{degrees} on {layout.gpus} GPUs" if degrees else "one GPU"
@@ -124,10 +144,11 @@ def assumptions_of(deployment: Deployment, run: Run) -> list[str]:
     job = deployment.job
     serving = job.serving
     assumptions = list(job.model.notes)
+    memory = "free memory" if serving.rules.share_covers == "cache" else "memory"
     defaults = {
         "max_batched_tokens": f"{deployment.batched_tokens:,} tokens in a step",
         "max_batch": f"{deployment.max_batch:,} requests at once",
-        "memory_share": f"{deployment.memory_share:.0%} of the {'free ' * (serving.rules.share_covers == 'cache')}memory",
+        "memory_share": f"{deployment.memory_share:.0%} of the {memory}",
     }
     if taken := [text for key, text in defaults.items() if getattr(serving, key) is None]:
         assumptions.append(f"{serving.rules.title} is taken to use {', '.join(taken)}, and no speculative decoding.")

@@ -30,6 +30,7 @@ class Engine(NamedTuple):
     fills_budget: bool  # A prompt is cut to fill a step, and not only if it is longer than a whole one.
     reserved_output_share: float  # of the tokens that a request may yet make, for which room is kept when it starts
     release_dates: dict[tuple[int, int, int], float]  # a few, in rising order
+    splits_attention_groups: bool = True  # It can have both `tp` and `dp_attention`.
 
     def limits(self, gpu: Gpu) -> Limits:
         """vLLM gives an A100 those of a small GPU."""
@@ -61,7 +62,13 @@ ENGINES: dict[str, Engine] = {
         mixes=True,
         fills_budget=True,
         reserved_output_share=0.0,
-        release_dates={(0, 6, 0): 2024.7, (0, 8, 0): 2025.2, (0, 11, 0): 2025.75, (0, 20, 0): 2026.3, (0, 22, 0): 2026.4},
+        release_dates={
+            (0, 6, 0): 2024.7,
+            (0, 8, 0): 2025.2,
+            (0, 11, 0): 2025.75,
+            (0, 20, 0): 2026.3,
+            (0, 22, 0): 2026.4,
+        },
     ),
     "sglang": Engine(
         title="SGLang",
@@ -95,5 +102,6 @@ ENGINES: dict[str, Engine] = {
             (1, 2, 0): 2025.9,
             (1, 3, 0): 2026.4,
         },
+        splits_attention_groups=False,
     ),
 }

@@ -83,6 +83,7 @@ def outcome_of(deployment: Deployment, lane: Lane) -> Outcome:
     mean_output = float(np.mean(found.load.outputs))
     requests_per_s = found.lanes * len(found.load.outputs) * 1e6 / found.schedule.ends_us[-1]
     if serving.request_rate and not serving.requests:  # It goes on for ever.
+        mean_output = lane.mean_output
         requests_per_s = min(serving.request_rate, capacity_per_s)
     keeps_up = (serving.request_rate or 0) < capacity_per_s
     meets_limits = (
@@ -104,9 +105,15 @@ def _latencies_us(found: Run, timer: StepTimer) -> tuple[Floats, Floats]:
     own_step_us = np.array(schedule.step_us)[schedule.first_run]
 
     outside_us = prices.front_us + prices.front_us_per_token * inputs + prices.late_share * own_step_us
-    ttft_us = first_us - np.array(schedule.arrivals_us) + outside_us
+    ttft_us = _waits_us(found, first_us, last_us) + outside_us
     tpot_us = (last_us - first_us) / np.maximum(outputs - 1, 1)
     return ttft_us[found.measured], tpot_us[found.measured][outputs[found.measured] > 1]
+
+
+def _waits_us(found: Run, first_us: Floats, last_us: Floats) -> Floats:
+    """By Little's law, a request's whole stay grows with the crowd. All that it adds is spent in the queue."""
+    arrivals_us = np.array(found.schedule.arrivals_us)
+    return first_us - arrivals_us + (found.crowding - 1) * (last_us - arrivals_us)
 
 
 def usd_per_million_tokens(deployment: Deployment, output_tokens_per_s: float) -> float | None:

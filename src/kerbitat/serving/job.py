@@ -24,6 +24,15 @@ Requests = Annotated[int, Meta(ge=1, le=MOST_REQUESTS)]
 Milliseconds = Annotated[float, Meta(ge=0.01, le=1e9)]
 
 _TABLES = ("model", "serving", "cluster", "layout", "version")
+_COUNTERPARTS = {  # of a training job's keys
+    "dp": "layout.replicas",
+    "gpus": "cluster.gpus",
+    "precision": "serving.weights",
+    "sequence": "serving.input_tokens and output_tokens",
+    "tokens": "serving.input_tokens and output_tokens",
+    "global_batch": "serving.concurrency",
+    "micro_batch": "serving.max_batch",
+}
 
 
 class Serving(Struct, frozen=True, kw_only=True):
@@ -113,6 +122,7 @@ def read_job(job: JobLike) -> Job:
     model = read_model(tables["model"])
     if not model.causal:
         raise InputError("Only a language model can be served. Give model.vocab instead of image_size.")
+    _refuse_training_keys(tables)
     serving = keys.read(Serving, "serving", tables.get("serving", {}))
     if serving.concurrency and serving.request_rate:
         raise InputError("serving has both concurrency and request_rate. Keep the one that your load is known by.")
@@ -132,6 +142,14 @@ def read_job(job: JobLike) -> Job:
         cluster=keys.table(tables.get("cluster", {}), "cluster", CLUSTER_KEYS),
         layout={key: given_layout[key] for key in layout},
     )
+
+
+def _refuse_training_keys(tables: Mapping[str, Any]) -> None:
+    for table_name in ("serving", "layout"):
+        table = tables.get(table_name)
+        for key, counterpart in _COUNTERPARTS.items():
+            if isinstance(table, Mapping) and key in table:
+                raise InputError(f"{table_name} has no key {key}. In a serving job, use {counterpart}.")
 
 
 def _name_of(given: Any) -> str:

@@ -20,6 +20,8 @@ _MOST_WAVE_REQUESTS = 2000  # unless that is fewer than three waves
 _LEAST_WAVES = 3
 _LEAST_ARRIVALS = 256
 _MOST_ARRIVALS = 4000
+_STARTS_PER_STEP = 2  # chosen: clients do not connect in the same instant
+_MOST_BATCHES = 8  # chosen: at once in one lane. Any further requests only wait, and are not simulated.
 
 
 class Run(NamedTuple):
@@ -27,6 +29,7 @@ class Run(NamedTuple):
     load: Load
     measured: slice  # the requests whose latencies count
     lanes: float  # that the whole load amounts to
+    crowding: float = 1.0  # the requests at once in a lane, over those that were simulated
 
 
 def lane_count(deployment: Deployment) -> int:
@@ -39,6 +42,7 @@ def run(deployment: Deployment, lane: Lane) -> Run:
     lanes = lane_count(deployment)
     arrivals_us: list[float]
     measured = slice(None)
+    crowding = 1.0
     if serving.request_rate:
         count = _requests(deployment, lanes) or _usual_arrivals(lane, serving.request_rate / lanes)
         arrivals_us = _random_arrivals_us(count, serving.request_rate / lanes)
@@ -49,17 +53,16 @@ def run(deployment: Deployment, lane: Lane) -> Run:
         at_once = serving.concurrency or serving.requests or _all_requests(deployment, lane)
         lane_at_once = ceil_div(at_once, lanes)
         share = at_once / lane_at_once
+        if serving.concurrency and not serving.requests:
+            crowding = max(1.0, lane_at_once / (_MOST_BATCHES * lane.largest_batch))
+            lane_at_once = round(lane_at_once / crowding)
         waves = max(_LEAST_WAVES, min(_WAVES, _MOST_WAVE_REQUESTS // lane_at_once)) if serving.concurrency else 1
         count = _requests(deployment, share) or waves * lane_at_once
         arrivals_us = [0.0] * min(count, lane_at_once)
-    import os
-    ramp=0
-    if serving.concurrency and not serving.requests:
-        ramp=int(os.environ.get('RAMP',2))
-        if not os.environ.get('NOSKIP'): measured=slice(lane_at_once,count-lane_at_once)
+    starts_per_step = _STARTS_PER_STEP if serving.concurrency and not serving.requests else 0
     inputs, outputs = deployment.job.lengths.drawn(count)
-    load = Load(inputs.tolist(), outputs.tolist(), arrivals_us, ramp)
-    return Run(simulate(load, lane.rules, lane.timer), load, measured, share)
+    load = Load(inputs.tolist(), outputs.tolist(), arrivals_us, starts_per_step)
+    return Run(simulate(load, lane.rules, lane.timer), load, measured, share, crowding)
 
 
 def _all_requests(deployment: Deployment, lane: Lane) -> int:

@@ -11,7 +11,7 @@ from kerbitat.cluster.job.hardware import read_cluster
 from kerbitat.cluster.job.tables import JobLike
 from kerbitat.cluster.sweeps import cluster_of_kind
 from kerbitat.common.keys import MOST_GPUS
-from kerbitat.errors import LayoutError
+from kerbitat.errors import InputError, LayoutError
 from kerbitat.gpus import current, find
 from kerbitat.serving.caveats import shortfall_of
 from kerbitat.serving.deployment import Deployment, layout_problem
@@ -66,6 +66,8 @@ def search_serving(
     """
     checked = read_job(job)
     names = _kinds(checked, gpus)
+    if len(names) > 1 and "usd_per_gpu_hour" in checked.cluster and "gpu" not in checked.cluster:
+        raise InputError("cluster.usd_per_gpu_hour does not say which GPU it is for. Add cluster.gpu, or give prices.")
     found: list[ServingEstimate] = []
     curve: list[TradeOff] = []
     refusals = []
@@ -112,7 +114,7 @@ def _candidates(job: Job, table: dict[str, Any]) -> list[_Candidate]:
     """Raises a LayoutError if there is none."""
     one_gpu = read_cluster({"gpus": 1} | table)
     formats = formats_of(job, one_gpu.gpu)
-    layouts = replica_layouts(job.model, one_gpu.fabric, job.layout)
+    layouts = replica_layouts(job, one_gpu.fabric, job.layout)
     if "gpus" in table:
         counts = [job.layout["replicas"]] if "replicas" in job.layout else range(1, one_gpu.gpus + 1)
         layouts = [layout for layout in layouts if one_gpu.gpus / layout.gpus in counts]
@@ -127,7 +129,8 @@ def _candidates(job: Job, table: dict[str, Any]) -> list[_Candidate]:
     fitting = [replica for replica in replicas if replica.fits]
     if not fitting:
         raise LayoutError(shortfall_of(replicas[-1]))
-    sizes = sorted({replica.layout.gpus for replica in fitting})[:_SIZES_TRIED]
+    is_sized = {"tp", "dp_attention"} & job.layout.keys()  # A replica then grows only if it must.
+    sizes = sorted({replica.layout.gpus for replica in fitting})[: 1 if is_sized else _SIZES_TRIED]
     return [_Candidate(replica, lane_of(replica)) for replica in fitting if replica.layout.gpus in sizes]
 
 
@@ -181,11 +184,17 @@ def _best(candidates: list[_Candidate], count: int) -> list[_Tried]:
 def _largest_hopeful(candidate: _Candidate) -> Steady:
     """The largest batch that may keep within the limit on TPOT. A steady lane is the best case."""
     lane = candidate.lane
-    limit_ms = candidate.replica.job.serving.max_tpot_ms or inf
-    batch = lane.largest_batch
+    limit_ms = _tpot_limit_ms(candidate)
+    batch = lane.largest_batch if candidate.replica.job.serving.has_load else lane.whole_batch
     while batch > 1 and lane.steady(batch).tpot_us > 1e3 * limit_ms * _GROWTH:
         batch = int(batch / _GROWTH)
     return lane.steady(max(1, batch))
+
+
+def _tpot_limit_ms(candidate: _Candidate) -> float:
+    """An answer of one token has no TPOT."""
+    limit_ms = candidate.replica.job.serving.max_tpot_ms
+    return limit_ms if limit_ms and candidate.lane.mean_output > 1 else inf
 
 
 def _tries(candidate: _Candidate, steady: Steady) -> Iterator[Deployment]:
@@ -221,7 +230,7 @@ def _lighter_loads(candidate: _Candidate) -> Iterable[float]:
     serving = candidate.replica.job.serving
     alone = lane.steady(1)
     ttft_us = alone.lifetime_us - alone.tpot_us * (lane.mean_output - 1) + lane.timer.prices.front_us
-    if alone.tpot_us > 1e3 * (serving.max_tpot_ms or inf) or ttft_us > 1e3 * (serving.max_ttft_ms or inf):
+    if alone.tpot_us > 1e3 * _tpot_limit_ms(candidate) or ttft_us > 1e3 * (serving.max_ttft_ms or inf):
         return _LOAD_SHARES[-1:]
     return _LOAD_SHARES
 
@@ -251,8 +260,13 @@ def _closest_miss(missed: list[_Tried]) -> str:
     if (serving.request_rate or 0) >= closest.outcome.capacity_per_s:
         return f"{where} can finish only {closest.outcome.capacity_per_s:.3g} requests a second. Use more GPUs."
     ttft_ms, tpot_ms = figures(closest)
+    both = (("TTFT", ttft_ms, serving.max_ttft_ms), ("TPOT", tpot_ms, serving.max_tpot_ms))
+    misses = [
+        f"the {serving.limits_on} {name} is {time_ms:,.1f} ms, over the limit of {limit_ms:,g}"
+        for name, time_ms, limit_ms in both
+        if limit_ms and time_ms > limit_ms
+    ]
     return (
         f"No layout meets the limits. At best, with {layout.gpus_per_replica} × {closest.deployment.cluster.gpu.name} "
-        f"for each replica, the {serving.limits_on} TTFT is {ttft_ms:,.0f} ms and the TPOT {tpot_ms:.3g} ms. "
-        "Raise the limits, or use narrower weights."
+        f"for each replica, {', and '.join(misses)}. Raise the limits, or use narrower weights."
     )

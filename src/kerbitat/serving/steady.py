@@ -45,6 +45,12 @@ class Lane:
         each = self.mean_input - rules.prefix_tokens + max(0.5, rules.reserved_output_share) * self.mean_output
         return max(1, min(rules.batch, int(rules.kv_tokens / each)))
 
+    @property
+    def whole_batch(self) -> int:
+        """The largest whose requests all fit at their full length."""
+        each = self.mean_input - self.rules.prefix_tokens + self.mean_output
+        return max(1, min(self.rules.batch, int(self.rules.kv_tokens / each)))
+
     def steady(self, batch: int) -> Steady:
         """Prompts fill whole steps, which is the best case."""
         rules = self.rules

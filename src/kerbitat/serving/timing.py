@@ -3,10 +3,13 @@
 The host plans one step while the GPU runs the one before, so the slower of the two rules, but for a gap.
 
     gpu  = Σ price of each kind × its amount, with the batch padded to the size of a CUDA graph
-    host = eager_us × blocks, if no graph holds the step
+    host = eager_us × blocks, if no graph holds the step, + plan_us × requests in it
     step = (gpu^q + host^q)^(1/q) + gap_us + request_us × requests in it
 
-The prices in microseconds are each engine's own. They are for today's release, and rise with a release's age.
+A constant that is named for an engine is its own. Prices in microseconds are for today's release, and rise with a
+release's age: the host's by `ageing` a year, and those of small kernels by `kernel_ageing`. Small kernels also go with
+the GPU's clock, to the power `by_clock`. The `blackwell` constants scale arithmetic, reading and routing on that
+generation, and `fp8_cache` the reading of such a cache. `group_wait` is what each doubling of `dp_attention` adds.
 """
 
 import json
@@ -32,6 +35,7 @@ _SHARPNESS = 4  # chosen, as was fitted for training
 _GRAPH_SPACING = 8  # between the sizes of batch that have a graph, beyond 1, 2 and 4
 _DATA_CENTRE_BLACKWELL = 10
 _OF_EACH_ENGINE = ("kernel_us", "routing_us", "reduce_us")
+_USUAL_GHZ = 2.0
 _SIZES = SIZES.tolist()
 
 
@@ -49,6 +53,7 @@ class Traits(NamedTuple):
     is_blackwell: Any
     has_fp8_cache: Any
     host_speed: Any
+    clock_ghz: Any
     blocks: Any
     log_groups: Any  # of `dp_attention`
 
@@ -61,6 +66,7 @@ def traits_of(deployment: Deployment) -> Traits:
         is_blackwell=deployment.cluster.gpu.compute_capability[0] == _DATA_CENTRE_BLACKWELL,
         has_fp8_cache=deployment.formats.kv_bytes == 1,
         host_speed=deployment.cluster.host_speed,
+        clock_ghz=deployment.cluster.gpu.boost_mhz / 1e3,
         blocks=deployment.model.layers / deployment.layout.pp,
         log_groups=log2(deployment.layout.dp_attention),
     )
@@ -69,7 +75,7 @@ def traits_of(deployment: Deployment) -> Traits:
 class Prices(NamedTuple):
     by_kind: Floats  # [..., KINDS]
     eager_us: Any  # of a step
-    plan_us: Any
+    plan_us: Any  # for each request in it
     gap_us: Any
     request_us: Any
     front_us: Any  # for a request to reach the scheduler, and its first token the client
@@ -81,12 +87,11 @@ def prices_of(traits: Traits, constants: Constants) -> Prices:
     def of_engine(name: str) -> Any:
         return np.array([constants[f"{engine}.{name}"] for engine in ENGINES])[traits.engine]
 
-    slower_kernels = np.exp(constants["kernel_ageing"] * traits.age_years)
+    slower_clock = (_USUAL_GHZ / traits.clock_ghz) ** constants["by_clock"]
+    slower_kernels = np.exp(constants["kernel_ageing"] * traits.age_years) * slower_clock
     slower_host = np.exp(of_engine("ageing") * traits.age_years) / traits.host_speed
-    by_kind = {
-        kind: of_engine(kind) * slower_kernels if kind in _OF_EACH_ENGINE else constants[kind] * np.ones_like(slower_host)
-        for kind in KINDS
-    }
+    by_kind = {kind: of_engine(kind) * slower_kernels for kind in _OF_EACH_ENGINE}
+    by_kind |= {kind: constants[kind] * np.ones_like(slower_host) for kind in KINDS if kind not in by_kind}
     by_kind["matmul_us"] = by_kind["matmul_us"] * slower_kernels
     by_kind["routing_us"] = by_kind["routing_us"] * constants["blackwell_routing"] ** traits.is_blackwell
     by_kind["decode_attention"] = by_kind["decode_attention"] * constants["fp8_cache"] ** traits.has_fp8_cache
@@ -96,9 +101,9 @@ def prices_of(traits: Traits, constants: Constants) -> Prices:
         by_kind[kind] = by_kind[kind] * constants["blackwell"] ** traits.is_blackwell
     in_step = 1 + constants["group_wait"] * traits.log_groups  # Groups that share experts wait for the slowest.
     return Prices(
-        by_kind=np.stack([price * in_step for price in by_kind.values()], axis=-1),
+        by_kind=np.stack([by_kind[kind] * in_step for kind in KINDS], axis=-1),
         eager_us=of_engine("eager_us") * slower_host * traits.blocks,
-        plan_us=constants['plan_us'] * slower_host,
+        plan_us=constants["plan_us"] * slower_host,
         gap_us=of_engine("gap_us") * slower_host,
         request_us=of_engine("request_us") * slower_host,
         front_us=of_engine("front_us") * slower_host,

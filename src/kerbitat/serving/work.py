@@ -17,7 +17,7 @@ from kerbitat.cost import Work
 from kerbitat.cost.collectives import collective_us
 from kerbitat.cost.costs import Floats
 from kerbitat.ops.builtin.quantised import QUANTISED_MM
-from kerbitat.precision import FP4, PRECISIONS, Precision
+from kerbitat.precision import PRECISIONS, Precision
 from kerbitat.record import Call, Tensor, make_call
 from kerbitat.serving.deployment import Deployment, Matrix
 
@@ -28,7 +28,7 @@ KINDS = (
     "matmul_us",  # a count: what any matmul takes besides, even for one row
     "matmul",  # their arithmetic, in 16 bits
     "narrow_matmul",  # in 8 bits
-    "fp4_matmul",
+    "fp4_matmul",  # on weights of 4 bits
     "unpacking_matmul",  # in 16 bits, on weights that are unpacked on the way
     "expert_weights",
     "expert_matmul",
@@ -42,23 +42,26 @@ KINDS = (
     "reduce_us",  # of the engine's own collectives
 )
 _PLAIN_ARITHMETIC = ("matmul", "narrow_matmul")
+_FOUR_BITS = 4
 _ONE_OF_EACH = np.eye(len(KINDS))
 SIZES = np.array([1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192])  # tokens, or requests
 
 # Counted in the engines' fused blocks: each reads and writes the model's width so often, in so many kernels.
 _STREAMED_WIDTHS = 8  # two norms, each with its residual
+_PERMUTED_WIDTHS = 3  # for each copy of a token that goes to an expert
 _SMALL_KERNELS = 6  # those two, the rotation, storing keys and values, attention, and the activation
 _LATENT_KERNELS = 5  # more: two norms, a join, and two matmuls that absorb the projection of keys and values
 _SAMPLING_BYTES = 3 * FLOAT_BYTES  # for each logit
 # Chosen: sizes at which a kernel's start takes no share of its time.
 _LARGE_BYTES = 2**30
 _LONG_PROMPT = 4096
-
-import os
-_PERMUTED_WIDTHS = 3
-_TILE_ROWS = 128
-POPULAR_SHARE, POPULARITY = 0.2, float(os.environ.get('POP',14))
-_POPULARITY_SPREAD = sqrt(POPULAR_SHARE * (1 - POPULAR_SHARE)) * (POPULARITY - 1) / (1 + POPULAR_SHARE * (POPULARITY - 1))  # chosen: a fifth of the experts get three times the tokens of the others
+_TILE_ROWS = 128  # chosen: of a matmul's output
+# Routing is uneven: this share of the experts gets so many times the tokens of the others. Both are chosen, the second
+# by the error on model families that were left out.
+_POPULAR_SHARE = 0.2
+_POPULARITY = 25.0
+_MEAN_POPULARITY = 1 + _POPULAR_SHARE * (_POPULARITY - 1)
+_POPULARITY_SPREAD = sqrt(_POPULAR_SHARE * (1 - _POPULAR_SHARE)) * (_POPULARITY - 1) / _MEAN_POPULARITY
 
 
 class StepWork(NamedTuple):
@@ -107,11 +110,11 @@ def _kinds_of(deployment: Deployment, matrix: Matrix) -> tuple[str, str]:
     narrow = PRECISIONS.get(matrix.scheme.activations)
     if not narrow or not deployment.cluster.gpu.peak_tflops(narrow):
         return "packed_weights", "unpacking_matmul"
-    return "weights", "fp4_matmul" if narrow is FP4 else "narrow_matmul"
+    return "weights", "fp4_matmul" if matrix.scheme.bits == _FOUR_BITS else "narrow_matmul"
 
 
 class _MatmulTimes(NamedTuple):
-    """Arrays are [SIZES]. L2 does not keep the weights from one step to the next, so reading them is a part of its own."""
+    """Arrays are [SIZES]. L2 does not keep the weights between steps, so reading them is a part of its own."""
 
     reading_us: Floats
     starts: Floats
@@ -125,7 +128,7 @@ class _MatmulTimes(NamedTuple):
 def _matmul_times(deployment: Deployment, op_times: OpTimes, sized: list[tuple[Matrix, int]]) -> _MatmulTimes:
     """`sized` has a matrix and its rows for each of SIZES."""
     time_us = op_times.of([_matmul(matrix, rows, deployment.formats.half) for matrix, rows in sized]).time_us
-    reading_us = np.array([matrix.nbytes for matrix, _ in sized]) / (1e3 * op_times.gpu.bandwidth_gb_s)
+    reading_us = _streaming_us(np.array([matrix.nbytes for matrix, _ in sized]), op_times)
     rest_us = np.maximum(0, time_us - reading_us)
     start_us = np.minimum(rest_us, rest_us[0])
     count = sized[0][0].count
@@ -138,15 +141,16 @@ def _matmul(matrix: Matrix, rows: int, half: Precision) -> Call:
     if matrix.scheme is None:
         return kernels.matmuls(1, rows, matrix.inputs, matrix.outputs, half).forward[0].call
     x = Tensor((rows, matrix.inputs), half.dtype)
-    return make_call(QUANTISED_MM, x, Tensor((1, int(matrix.nbytes)), "uint8"), matrix.outputs, matrix.scheme.activations)
+    return make_call(
+        QUANTISED_MM, x, Tensor((1, int(matrix.nbytes)), "uint8"), matrix.outputs, matrix.scheme.activations
+    )
 
 
 def touched_experts(experts: int, per_token: int, tokens: float, gpus: int = 1) -> float:
     """How many get a token, on the busiest of the GPUs that share them out."""
-    mean_popularity = 1 + POPULAR_SHARE * (POPULARITY - 1)
     touched_share = 0.0
-    for share, popularity in ((POPULAR_SHARE, POPULARITY), (1 - POPULAR_SHARE, 1.0)):
-        chance = min(1.0, per_token / experts * popularity / mean_popularity)
+    for share, popularity in ((_POPULAR_SHARE, _POPULARITY), (1 - _POPULAR_SHARE, 1.0)):
+        chance = min(1.0, per_token / experts * popularity / _MEAN_POPULARITY)
         touched_share += share * (1 - (1 - chance) ** tokens)
     own = experts / gpus
     deviation = sqrt(own * touched_share * (1 - touched_share))
@@ -154,7 +158,7 @@ def touched_experts(experts: int, per_token: int, tokens: float, gpus: int = 1) 
 
 
 def expert_work(deployment: Deployment, op_times: OpTimes) -> Floats:
-    """[SIZES, KINDS] on the busiest GPU. Experts run side by side, so they take as long as one matmul with all their tiles."""
+    """[SIZES, KINDS] on the busiest GPU. Experts run side by side, as one matmul with all their tiles."""
     if not deployment.expert_matrices:
         return np.zeros((len(SIZES), len(KINDS)))
     model = deployment.model

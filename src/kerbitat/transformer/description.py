@@ -66,9 +66,10 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
     classes: Size = 1000
     block: Any = None  # the user's function from a Shard and the standard layers to the layers of a block
 
-    # These two are no keys, and come from a config.
+    # These three are no keys, and come from a config.
     notes: tuple[str, ...] = ()  # what its reader has left out or assumed
     quantisation: Any = None  # its quantization_config, unchecked
+    max_context: int = 0  # the longest sequence that it allows; 0: unknown
 
     @property
     def causal(self) -> bool:

@@ -17,7 +17,9 @@ from kerbitat.transformer.description import Model
 
 _FFN_PER_HIDDEN = 4  # as in GPT-2
 _EXPERTS_PER_TOKEN = 2  # as in Mixtral
-_KEYS = [*(key for key in Model.__struct_fields__ if key not in ("notes", "quantisation")), "config"]
+_ONLY_FROM_A_CONFIG = ("notes", "quantisation", "max_context")
+_KEYS = [*(key for key in Model.__struct_fields__ if key not in _ONLY_FROM_A_CONFIG), "config"]
+_LONGEST_CONTEXT = 2**40  # chosen
 # Keys that mean nothing without another.
 _NEEDS = {
     **dict.fromkeys(("experts_per_token", "expert_ffn", "shared_ffn", "dense_blocks"), "experts"),
@@ -56,7 +58,22 @@ def _keys_of_config(source: object) -> dict[str, Any]:
     return found | {
         "notes": notes,
         "quantisation": config.get("quantization_config") or text_config.get("quantization_config"),
+        "max_context": _max_context(text_config),
     }
+
+
+def _max_context(config: Mapping[str, Any]) -> int:
+    """A config may scale its rotation beyond the positions that it names. 0 if it does not say."""
+    positions = config.get("max_position_embeddings")
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    match positions, scaling:
+        case int(), {"factor": int() | float() as factor, "original_max_position_embeddings": int(original)}:
+            return max(positions, round(min(factor * original, _LONGEST_CONTEXT)))
+        case int(), {"factor": _}:
+            return 0
+        case int(), _:
+            return positions
+    return 0
 
 
 def _derived_keys(config: dict[str, Any], name: str) -> dict[str, Any]:
