@@ -10,6 +10,7 @@ import sys
 import torch
 from expert_kernels import graphed_us
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kerbitat.serving.estimating import lane_of
 from kerbitat.serving.job import read_job
@@ -18,6 +19,7 @@ from kerbitat.serving.timing import amounts_of
 
 LAYERS, HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM, VOCAB = 32, 4096, 14336, 32, 8, 128, 128256
 BATCHES_AND_CONTEXTS = [(1, 512), (1, 32768), (8, 2048), (32, 512), (32, 8192), (128, 256), (128, 2048), (256, 1024)]
+BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION)  # The faster one counts.
 MOST_MEAN_ERROR = 0.15
 
 
@@ -37,8 +39,7 @@ def block(x, weights, cache, rotation):
     heads[:, :-KV_HEADS] *= rotation  # one pass over queries and keys, as a fused rotation makes
     cache[:, :, :, -1] = heads[:, HEADS:].view(batch, 2, KV_HEADS, HEAD_DIM)
     queries = heads[:, :HEADS].view(batch, KV_HEADS, -1, HEAD_DIM)  # A group's heads read their keys together.
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-        attended = functional.scaled_dot_product_attention(queries, cache[:, 0], cache[:, 1])
+    attended = functional.scaled_dot_product_attention(queries, cache[:, 0], cache[:, 1])
     x = x + functional.linear(attended.reshape(batch, HIDDEN), out)
     gate, up = functional.linear(functional.rms_norm(x, [HIDDEN]), gate_and_up).chunk(2, dim=-1)
     return x + functional.linear(functional.silu(gate) * up, down)
@@ -55,7 +56,11 @@ def measured_us(blocks, table, batch, context):
             x = block(x, weights, cache, rotation)
         tokens.copy_(functional.linear(functional.rms_norm(x, [HIDDEN]), table).float().argmax(-1))
 
-    return graphed_us(step)
+    times_us = []
+    for backend in BACKENDS:
+        with sdpa_kernel(backend):
+            times_us.append(graphed_us(step))
+    return min(times_us)
 
 
 def priced_us(gpu, batch, context):

@@ -16,9 +16,9 @@ import pytest
 import kerbitat
 from kerbitat.serving.commands import common
 from kerbitat.serving.engines import ENGINES
+from tests.serving.jobs import LLAMA_8B as DENSE
+from tests.serving.jobs import WITH_EXPERTS as MOE
 
-DENSE = {"layers": 32, "hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "vocab": 128256, "gated": True}
-MOE = DENSE | {"layers": 8, "experts": 16, "experts_per_token": 2, "expert_ffn": 1024}
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 4,

@@ -50,19 +50,19 @@ class Layers:
     def sections(self, shard: Shard) -> list[list[Layer]]:
         model = self._model
         vocab = padded_vocab(model.vocab, shard.tp) if self._pad_vocab else model.vocab
-        blocks = {block: self._block(shard, block) for block in model.block_counts}
-        dense_shard = shard.without_experts
-        ending = self._head(dense_shard.without_attention, vocab)
+        for_attention = shard.without_experts
+        for_mlp = for_attention.without_attention
+        blocks = {block: self._block(shard, for_attention, for_mlp, block) for block in model.block_counts}
+        ending = self._head(for_mlp, vocab)
         if self._training.mtp_layers:  # Each runs one more block, and the head again, for a later token.
-            predictor = [*self._joining(dense_shard.without_attention), *blocks[model.blocks[-1]], *ending]
+            predictor = [*self._joining(for_mlp), *blocks[model.blocks[-1]], *ending]
             ending = ending + list(map(self._for_mtp, predictor)) * self._training.mtp_layers
-        return [self._embedding(dense_shard.without_attention, vocab), *blocks.values(), ending]
+        return [self._embedding(for_mlp, vocab), *blocks.values(), ending]
 
-    def _block(self, shard: Shard, block: Block) -> list[Layer]:
-        dense_shard = shard.without_experts
-        first, *others = self._mlp_half(dense_shard.without_attention, block.has_experts)
+    def _block(self, shard: Shard, for_attention: Shard, for_mlp: Shard, block: Block) -> list[Layer]:
+        first, *others = self._mlp_half(for_mlp, block.has_experts)
         experts = self._experts(shard.for_experts) if block.has_experts else []
-        layers = [*self._attention_half(dense_shard, block.window), first, *experts, *others]
+        layers = [*self._attention_half(for_attention, block.window), first, *experts, *others]
         if self._model.block is not None:
             layers = checked_layers(self._model.block(shard, layers))
         if self._training.recomputed or self._training.unstored:

@@ -117,11 +117,10 @@ def candidates_of(job: Job, layouts: LayoutArrays, known: Known | None = None) -
     known = known or Known.of(job)
     columns = _shard_columns(job, layouts)
     alike = group_rows(*columns.values())
-    shards = []
-    for row in alike.first_row:
-        fields = {name: column[row].item() for name, column in columns.items()}
-        fields["dispatcher"] = DISPATCHERS[fields["dispatcher"]]
-        shards.append(Shard(job.training.sequence, **fields))
+    values = {name: column[alike.first_row].tolist() for name, column in columns.items()}
+    values["dispatcher"] = [DISPATCHERS[index] for index in values["dispatcher"]]
+    rows = zip(*(values[name] for name in Shard._fields[1:]), strict=True)
+    shards = [Shard(job.training.sequence, *row) for row in rows]
     return Candidates(job, layouts, layer_table(known.layers, shards), alike.group_of_row, known)
 
 

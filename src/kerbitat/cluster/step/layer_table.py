@@ -1,7 +1,9 @@
 """The model's layers for many shards, as one table: a row for each shard, and a slot for each layer."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, count
 
 import numpy as np
 
@@ -46,7 +48,8 @@ class LayerTable:
 
     def sum_by_section(self, values: Floats) -> Floats:
         """From [shards, slots, ...] to [shards, sections, ...]."""
-        return np.einsum("swc,sw...->sc...", self.in_section, values)
+        sums = self.in_section.transpose(0, 2, 1) @ values.reshape(*self.section.shape, -1)
+        return sums.reshape(*sums.shape[:2], *values.shape[2:])
 
     @cached_property
     def recomputed(self) -> Mask:
@@ -84,18 +87,18 @@ def _is_in_fp8(layer: Layer) -> bool:
 
 
 def layer_table(model: Layers, shards: list[Shard]) -> LayerTable:
-    index_of = {_PADDING: 0}
+    index_of: dict[Layer, int] = defaultdict(count(1).__next__, {_PADDING: 0})
     index_rows = []
-    section_rows = []
+    lengths = []
     for shard in shards:
-        indices = []
-        sections = []
-        for section, layers in enumerate(model.sections(shard)):
-            indices += [index_of.setdefault(layer, len(index_of)) for layer in layers]
-            sections += [section] * len(layers)
-        index_rows.append(indices)
-        section_rows.append(sections)
-    return LayerTable(shards, list(index_of), _padded(index_rows), _padded(section_rows), sections=section + 1)
+        sections = model.sections(shard)
+        index_rows.append(list(map(index_of.__getitem__, chain(*sections))))
+        lengths.append(list(map(len, sections)))
+    layer_index = _padded(index_rows)
+    ends = np.cumsum(lengths, axis=1)  # [shards, sections]
+    ended = (ends[:, None] <= np.arange(layer_index.shape[1])[:, None]).sum(-1)
+    section = ended % ends.shape[1]  # The padding is in the first.
+    return LayerTable(shards, list(index_of), layer_index, section, sections=ends.shape[1])
 
 
 def _padded(rows: list[list[int]]) -> Ints:

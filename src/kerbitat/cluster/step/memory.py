@@ -22,6 +22,7 @@ stages, and `later` stages after this one, the 1F1B schedule has
     in flight = min(m, (2 later + (v - 1) p + 1) / v)      if v > 1
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -68,11 +69,17 @@ def memory_of(candidates: Candidates) -> Floats:
     stored = micro_batch.stored[candidates.shard, :, way]  # [N, sections]
     temporary = micro_batch.temporary[candidates.shard, :, way]
     activations = sum_by_stage(counts * _in_flight(candidates), stored)
-    temporaries = ((counts > 0) * temporary[:, None]).max(-1)
+    temporaries = _largest_section((counts > 0) * temporary[:, None])
 
-    by_stage = np.stack([state.weights, state.gradients, state.optimizer, activations, temporaries], axis=-1)
-    fullest = by_stage.sum(-1).argmax(-1)
-    return np.round(by_stage[np.arange(len(by_stage)), fullest])
+    kinds = (state.weights, state.gradients, state.optimizer, activations, temporaries)
+    fullest = np.arange(len(counts)), reduce(np.add, kinds).argmax(-1)
+    return np.round(np.stack([by_stage[fullest] for by_stage in kinds], axis=-1))
+
+
+def _largest_section(values: Floats) -> Floats:
+    """Over the last axis. It is so short that `max` takes several times as long."""
+    largest: Floats = reduce(np.maximum, np.moveaxis(values, -1, 0))
+    return largest
 
 
 def gradient_bytes(candidates: Candidates) -> Ints:
@@ -88,10 +95,10 @@ def _model_state(candidates: Candidates) -> _ModelState:
     sharded = sum_by_stage(counts, candidates.sharded_parameters.sum(-1))
     # FSDP shards the fp32 weights. Its 16-bit ones exist only for the embedding, the head and a few blocks.
     held = (counts > 0) * section_parameters[:, None]
-    gathered_blocks = np.minimum(counts[..., BLOCKS].sum(-1), _GATHERED_BLOCKS) * held[..., BLOCKS].max(-1)
+    gathered_blocks = np.minimum(counts[..., BLOCKS].sum(-1), _GATHERED_BLOCKS) * _largest_section(held[..., BLOCKS])
     gathered = held.sum(-1) - held[..., BLOCKS].sum(-1) + gathered_blocks
     # One section's gradients are whole until they have been scattered.
-    unreduced = np.minimum(whole - sharded, held.max(-1))
+    unreduced = np.minimum(whole - sharded, _largest_section(held))
 
     zero = candidates.layouts.effective_zero[:, None]
     in_fp8 = sum_by_stage(counts, candidates.table.fp8_parameters[candidates.shard])
@@ -116,7 +123,8 @@ def _micro_batch(table: LayerTable, hidden: int) -> _MicroBatch:
 
     scratch = table.of_slots("scratch_bytes")
     scratch = np.where(np.isnan(scratch), made, scratch)
-    largest_scratch = (scratch[..., None] * table.in_section).max(axis=1)  # [shards, sections]
+    by_section = [(scratch * (table.section == section)).max(-1) for section in range(table.sections)]
+    largest_scratch = np.stack(by_section, axis=-1)
     return _MicroBatch(stored, remade + largest_scratch[..., None])
 
 
