@@ -27,7 +27,7 @@ class Matrix(NamedTuple):
     inputs: int
     outputs: int
     scheme: Packed | None
-    count: int  # in the whole model
+    blocks: int  # that have one
     is_aside: bool = False  # It is joined to another, or runs beside others, so that its start costs nothing.
 
     @property
@@ -99,7 +99,7 @@ class Deployment:
     @cached_property
     def matrices(self) -> list[Matrix]:
         """Those that every token goes through."""
-        return [matrix for matrix in self._matrices() if matrix.count and matrix.inputs and matrix.outputs]
+        return [matrix for matrix in self._matrices() if matrix.blocks and matrix.inputs and matrix.outputs]
 
     def _matrices(self) -> Iterator[Matrix]:
         model = self.model
@@ -138,8 +138,8 @@ class Deployment:
     @cached_property
     def weight_bytes(self) -> float:
         """On the fullest GPU."""
-        dense = sum(matrix.count * matrix.nbytes for matrix in self.matrices)
-        expert = sum(matrix.count * matrix.nbytes for matrix in self.expert_matrices)
+        dense = sum(matrix.blocks * matrix.nbytes for matrix in self.matrices)
+        expert = sum(matrix.blocks * matrix.nbytes for matrix in self.expert_matrices)
         tables = 1 if self.model.tied or self.layout.pp > 1 else 2
         return (dense + expert * self.model.experts / self.layout.ep) * self._stage_share + tables * self.logits.nbytes
 

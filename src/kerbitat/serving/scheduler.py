@@ -135,7 +135,7 @@ class _Scheduler:
         cached = self._cached + running
         prompts = prompt_tokens = 0
         pairs = 0.0
-        completed = []
+        completed: list[int] = []
         while waiting and prompt_tokens < budget:
             ready_step, request = waiting[0]
             prompt = self._prompt[request]

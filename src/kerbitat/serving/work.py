@@ -131,7 +131,7 @@ def _matmul_times(deployment: Deployment, op_times: OpTimes, sized: list[tuple[M
     reading_us = _streaming_us(np.array([matrix.nbytes for matrix, _ in sized]), op_times)
     rest_us = np.maximum(0, time_us - reading_us)
     start_us = np.minimum(rest_us, rest_us[0])
-    count = sized[0][0].count
+    count = sized[0][0].blocks
     starts = 0 if sized[0][0].is_aside else count
     return _MatmulTimes(count * reading_us, np.full(len(sized), starts), count * (rest_us - start_us))
 

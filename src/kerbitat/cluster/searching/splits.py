@@ -14,6 +14,7 @@ from kerbitat.common.integers import divisors
 from kerbitat.errors import InputError, LayoutError
 
 MOST_SPLITS = 2_000_000  # chosen; each has up to 48 sets of options, and its placements
+_FEWEST_TOKENS = 512  # chosen: of a sequence on one GPU. With fewer, attention cannot hide its traffic.
 
 Choices = Mapping[str, Sequence[Any]]  # the values to try for some keys
 
@@ -35,7 +36,11 @@ def _tensor_choices(job: Job, layout: Layout) -> Choices:
 
 
 def _context_choices(job: Job, layout: Layout) -> Choices:
-    return {"cp": _divisors_of_rest(job.cluster.gpus, layout.tp), "cp_mode": CP_MODES}
+    """Experts multiply the splits. So their sequences are not cut very short, if there is a sample for each GPU."""
+    degrees = _divisors_of_rest(job.cluster.gpus, layout.tp)
+    if job.model.experts and job.training.global_batch >= job.cluster.gpus:
+        degrees = tuple(cp for cp in degrees if cp == 1 or job.training.sequence >= cp * _FEWEST_TOKENS)
+    return {"cp": degrees, "cp_mode": CP_MODES}
 
 
 def _stage_choices(job: Job, layout: Layout) -> Choices:
