@@ -9,6 +9,7 @@ from kerbitat.capture.dry.distributed.deepspeed import install_deepspeed
 from kerbitat.capture.dry.distributed.groups import Groups
 from kerbitat.capture.dry.distributed.launchers import install_launchers
 from kerbitat.capture.dry.distributed.messages import Messages
+from kerbitat.capture.dry.distributed.shortcuts import install_shortcuts
 from kerbitat.capture.dry.distributed.wrappers import install_wrappers
 from kerbitat.capture.dry.modules import Modules
 from kerbitat.capture.dry.ranks import Ranks
@@ -23,6 +24,7 @@ def install_cluster(run: Dispatcher, patches: Patches, modules: Modules, launche
     messages.install(patches)
     Collectives(run, groups, messages).install()
     install_wrappers(run, patches)
+    install_shortcuts(patches)
     install_deepspeed(run, patches, modules)
     if launched_as:
         install_launchers(patches, launched_as)
