@@ -94,7 +94,8 @@ def test_what_a_config_omits_has_its_own_types_default(tmp_path, kind):
     config = saved(tmp_path / "whole", kind, bare | ({"num_key_value_heads": 64} if kind == "deepseek_v3" else {}))
     (tmp_path / "config.json").write_text(json.dumps(bare | {"model_type": kind}))
     from_bare, from_whole = read_model(tmp_path), read_model(tmp_path / "whole")
-    assert structs.replace(from_bare, notes=()) == structs.replace(from_whole, notes=())
+    assert from_bare.max_context == 0  # It is unknown, and only a warning depends on it.
+    assert structs.replace(from_bare, notes=()) == structs.replace(from_whole, notes=(), max_context=0)
     assert estimate(job(str(tmp_path))).parameters == built_parameters(config)
 
 

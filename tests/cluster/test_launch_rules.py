@@ -103,7 +103,8 @@ def test_each_row_is_judged_by_its_own_framework():
 @pytest.mark.parametrize("training", [{}, ON_MEGATRON, ON_TORCHTITAN])
 def test_the_order_decides_only_its_own_refusals_and_the_default_has_none(training):
     checked = read_job(job(GPT_OSS_20B, training, {"gpus": 8}, micro_batch=1, interleave=1))
-    layouts = next(Space(checked).batches()).layouts
+    space = Space(checked)
+    layouts = space.batch(np.arange(len(space.splits))).layouts
     by_order = {
         order: refusals(checked, layouts._replace(order=np.full(layouts.size, index)))
         for index, order in enumerate(ORDERS)
