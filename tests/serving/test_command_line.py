@@ -53,8 +53,9 @@ def test_the_example_is_ranked_and_explained_within_the_terminal(cli, monkeypatc
     assert max(map(len, done.out.splitlines())) <= width
 
 
-def test_with_no_limits_it_shows_speed_against_cost(cli, model):
-    done = cli("serving", model, *LENGTHS, "--to", "L4,H100", "--gpus", 1)
+def test_with_no_limits_it_shows_speed_against_cost(cli, model, monkeypatch):
+    monkeypatch.chdir(model)
+    done = cli("serving", "config.json", *LENGTHS, "--to", "L4,H100", "--gpus", 1)
     assert "Tokens/s/user" in done.out
     assert max(map(len, done.out.splitlines())) <= 80
 

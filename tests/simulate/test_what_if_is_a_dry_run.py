@@ -8,6 +8,7 @@ import kerbitat
 from tests.simulate.small_models import KINDS, Recipe, dry_run_of, nn, torch
 
 TOLERANCE = 0.03
+PYTHON_CALL_US = 0.7  # a little more than is fitted
 
 recipes = st.builds(
     Recipe,
@@ -26,9 +27,12 @@ seeded = settings(
 )
 
 
-def assert_alike(asked, run):
-    # A what-if lacks the Python that enters and leaves autocast.
-    assert asked.step_ms == pytest.approx(run.step_ms, rel=TOLERANCE, abs=0.1)
+def python_ms(profile):
+    return PYTHON_CALL_US / 1e3 * sum(op.python_calls for op in profile.ops)
+
+
+def assert_alike(asked, run, unseen_ms=0.0):
+    assert asked.step_ms == pytest.approx(run.step_ms, abs=TOLERANCE * run.step_ms + unseen_ms)
     for figure in ("gpu_busy_ms", "peak_memory_bytes"):
         assert getattr(asked, figure) == pytest.approx(getattr(run, figure), rel=TOLERANCE), figure
 
@@ -52,9 +56,10 @@ def test_at_another_batch(recipe, recorded, wanted, precision, gpu):
 @example(Recipe("rms_norm", micro_batches=4), ["fp32", "bf16"], 64, 64, "A100")
 def test_in_another_precision_at_any_batch(recipe, precisions, recorded_batch, batch, gpu):
     recorded, wanted = precisions[:2]
-    asked = kerbitat.predict(dry_run_of(recipe, recorded_batch, recorded), gpu, precision=wanted, batch=batch)
-    run = kerbitat.predict(dry_run_of(recipe, batch, wanted), gpu)
-    assert_alike(asked, run)
+    before, after = dry_run_of(recipe, recorded_batch, recorded), dry_run_of(recipe, batch, wanted)
+    asked = kerbitat.predict(before, gpu, precision=wanted, batch=batch)
+    # A what-if lacks the Python that enters and leaves autocast.
+    assert_alike(asked, kerbitat.predict(after, gpu), unseen_ms=abs(python_ms(after) - python_ms(before)))
 
 
 def test_a_batch_of_one_is_a_weaker_start_and_is_said_to_be():
