@@ -15,6 +15,7 @@ import pytest
 
 import kerbitat
 from kerbitat.serving.commands import common
+from kerbitat.serving.deployment import Deployment
 from kerbitat.serving.engines import ENGINES
 from tests.serving.jobs import LLAMA_8B as DENSE
 from tests.serving.jobs import WITH_EXPERTS as MOE
@@ -220,7 +221,7 @@ def test_a_shared_prefix_is_cached_and_long_prompts_are_chunked(engine, caching,
 
 
 def test_cuda_graphs_end_where_the_estimates_do(monkeypatch):
-    monkeypatch.setattr(common, "graphed_batch", lambda deployment: 512)
+    monkeypatch.setattr(Deployment, "graphed_batch", 512)
     assert has(launch("sglang", max_batch=1024), {"--cuda-graph-max-bs-decode": 512})
     assert has(launch("trtllm", max_batch=1024), {"cuda_graph_config.max_batch_size": 512})
     assert "--compilation-config" not in settings(launch("vllm", max_batch=1024))
@@ -270,7 +271,7 @@ def sources(engine):
 @pytest.fixture
 def everything(engine, monkeypatch):
     """A launch with every flag and key that the engine can be given."""
-    monkeypatch.setattr(common, "graphed_batch", lambda deployment: 8)
+    monkeypatch.setattr(Deployment, "graphed_batch", 8)
     layout = {"tp": 2, "dp_attention": 4, "pp": 2, "ep": 8}
     options = {"kv_cache": "fp8", "shared_prefix_tokens": 100, "max_batched_tokens": 512}
     found = launch(engine, MOE, layout=layout, weights="fp8", **options)

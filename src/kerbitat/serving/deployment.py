@@ -76,6 +76,10 @@ class Deployment:
         return min(self.job.serving.max_batch or usual, self.batched_tokens)
 
     @property
+    def graphed_batch(self) -> int:
+        return self.job.serving.rules.limits(self.cluster.gpu).graphed_batch
+
+    @property
     def memory_share(self) -> float:
         return self.job.serving.memory_share or self.job.serving.rules.memory_share
 

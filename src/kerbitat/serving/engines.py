@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from kerbitat.common.wording import GIB
 from kerbitat.gpus import Gpu
 
 EngineName = Literal["vllm", "sglang", "trtllm"]
 
-_GIB = 2**30
 _AMPERE = 8
 _TODAY = 2026.4  # the date of the newest releases that were measured
 
@@ -35,7 +35,7 @@ class Engine(NamedTuple):
     def limits(self, gpu: Gpu) -> Limits:
         """vLLM gives an A100 those of a small GPU."""
         is_held_back = self.title == "vLLM" and gpu.compute_capability[0] == _AMPERE
-        memory_gib = 0 if is_held_back else gpu.memory_bytes / _GIB
+        memory_gib = 0 if is_held_back else gpu.memory_bytes / GIB
         return self.limits_from_gib[max(least for least in self.limits_from_gib if least <= memory_gib)]
 
     def age_years(self, version: str) -> float:

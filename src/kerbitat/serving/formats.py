@@ -28,8 +28,12 @@ class Formats(NamedTuple):
     is_emulated: bool  # The GPU lacks the format's own arithmetic.
 
     @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_cache == FP8.name
+
+    @property
     def kv_bytes(self) -> int:
-        return 1 if self.kv_cache == FP8.name else HALF_BYTES
+        return 1 if self.has_fp8_cache else HALF_BYTES
 
 
 def weight_bytes(scheme: Packed | None, inputs: int, outputs: int) -> float:

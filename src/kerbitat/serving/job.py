@@ -23,6 +23,8 @@ Statistic = Literal["mean", "median", "p99"]
 Requests = Annotated[int, Meta(ge=1, le=MOST_REQUESTS)]
 Milliseconds = Annotated[float, Meta(ge=0.01, le=1e9)]
 
+NO_NAME = "MODEL"  # what a job calls a model that it gives by its shape alone
+
 _TABLES = ("model", "serving", "cluster", "layout", "version")
 _COUNTERPARTS = {  # of a training job's keys
     "dp": "layout.replicas",
@@ -156,6 +158,6 @@ def _name_of(given: Any) -> str:
     """A hub id, or the folder of a config."""
     config = given.get("config") if isinstance(given, Mapping) else given
     if not config:
-        return "MODEL"
+        return NO_NAME
     name = os.fspath(config).removeprefix("hf:")
     return os.path.dirname(name) or "." if name.endswith(".json") else name

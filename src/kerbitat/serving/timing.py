@@ -64,7 +64,7 @@ def traits_of(deployment: Deployment) -> Traits:
         engine=list(ENGINES).index(serving.engine),
         age_years=serving.rules.age_years(serving.engine_version),
         is_blackwell=deployment.cluster.gpu.compute_capability[0] == _DATA_CENTRE_BLACKWELL,
-        has_fp8_cache=deployment.formats.kv_bytes == 1,
+        has_fp8_cache=deployment.formats.has_fp8_cache,
         host_speed=deployment.cluster.host_speed,
         clock_ghz=deployment.cluster.gpu.boost_mhz / 1e3,
         blocks=deployment.model.layers / deployment.layout.pp,
@@ -139,7 +139,7 @@ class StepTimer:
         self._pair_us = float(work.per_pair @ prices.by_kind)
         self._eager_us, self._gap_us, self._request_us = map(float, (prices.eager_us, prices.gap_us, prices.request_us))
         self._plan_us = float(prices.plan_us)
-        self._graphed_batch = deployment.job.serving.rules.limits(deployment.cluster.gpu).graphed_batch
+        self._graphed_batch = deployment.graphed_batch
         self._graphed_tokens = deployment.job.serving.rules.graphed_tokens
         self._window = deployment.model.window
         self._window_blocks = deployment.window_blocks

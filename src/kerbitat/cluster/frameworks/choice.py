@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from kerbitat.cluster.frameworks.generations import BLACKWELL
 from kerbitat.cluster.job.tables import Job
 from kerbitat.cluster.step.layout_arrays import LayoutArrays
 from kerbitat.cluster.step.rows import Mask
 from kerbitat.precision import FP8, FP16
-
-_FIRST_WITH_MXFP8 = 10  # Blackwell
 
 
 def runs_on_torchtitan(job: Job, layouts: LayoutArrays) -> Mask:
@@ -22,7 +21,7 @@ def torchtitan_lacks(job: Job) -> list[str]:
     training = job.training
     lacking = {
         "fp16": training.linear_precision is FP16,
-        "FP8 before Blackwell": training.linear_precision is FP8 and job.cluster.fabric.generation < _FIRST_WITH_MXFP8,
+        "FP8 before Blackwell": training.linear_precision is FP8 and job.cluster.fabric.generation < BLACKWELL,
         "unfused attention": training.attention == "unfused",
         "dropout": training.dropout,
         "a vision transformer": job.model.image_size > 0,

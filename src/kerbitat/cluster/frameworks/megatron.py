@@ -6,7 +6,6 @@ from itertools import groupby
 from kerbitat.cluster.frameworks.capacity import capacity_note, capacity_over_mean
 from kerbitat.cluster.frameworks.generations import AMPERE, BLACKWELL, HOPPER
 from kerbitat.cluster.frameworks.orders import needs_dp_outermost
-from kerbitat.cluster.frameworks.overlaps import overlaps_ep, overlaps_tp
 from kerbitat.cluster.job.layout import SHARD_OPTIMIZER, SHARD_WEIGHTS, Layout
 from kerbitat.cluster.job.stages import blocks_by_chunk
 from kerbitat.cluster.job.tables import Job
@@ -48,11 +47,11 @@ def flags_of(job: Job, layout: Layout) -> Flags:
 
 
 def _overlaps_tp(layout: Layout) -> bool:
-    return overlaps_tp(arrays_of([layout])).item()
+    return arrays_of([layout]).overlaps_tp.item()
 
 
 def _overlaps_ep(layout: Layout) -> bool:
-    return overlaps_ep(arrays_of([layout])).item()
+    return arrays_of([layout]).overlaps_ep.item()
 
 
 def _dispatcher(layout: Layout) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from kerbitat.cluster.frameworks.generations import AMPERE
 from kerbitat.cluster.frameworks.orders import DP_OUTERMOST, has_order, needs_dp_outermost
-from kerbitat.cluster.frameworks.overlaps import overlaps_ep
 from kerbitat.cluster.frameworks.refusal import Refusal
 from kerbitat.cluster.job.layout import DEFAULT_ORDER, DISPATCHERS, RECOMPUTE
 from kerbitat.cluster.job.tables import Job
@@ -122,7 +121,7 @@ def _of_experts(job: Job, layouts: LayoutArrays) -> Iterator[Refusal]:
 
 def _of_expert_overlap(job: Job, layouts: LayoutArrays) -> Iterator[Refusal]:
     training = job.training
-    overlaps_and_recomputes = overlaps_ep(layouts) & (layouts.recompute == RECOMPUTE.index("full"))
+    overlaps_and_recomputes = layouts.overlaps_ep & (layouts.recompute == RECOMPUTE.index("full"))
     obstacles = {
         "CUDA graphs": training.cuda_graphs != "none",
         "dropout": training.dropout,

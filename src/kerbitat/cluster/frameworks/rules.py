@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from kerbitat.cluster.frameworks import megatron, megatron_rules, torchtitan, torchtitan_rules
 from kerbitat.cluster.frameworks.choice import runs_on_torchtitan
-from kerbitat.cluster.frameworks.overlaps import overlaps_tp
 from kerbitat.cluster.frameworks.refusal import Refusal
 from kerbitat.cluster.job.tables import Job
 from kerbitat.cluster.step.layout_arrays import LayoutArrays
@@ -38,7 +37,7 @@ def _shared_refusals(framework: str, job: Job, layouts: LayoutArrays) -> Iterato
     domain = job.cluster.fabric.domain
     yield Refusal(
         "tp_overlap",
-        overlaps_tp(layouts) & (layouts.tp > domain),
+        layouts.overlaps_tp & (layouts.tp > domain),
         f"{framework} overlaps tensor-parallel traffic through memory that the GPUs share, and only {domain} of them "
         "share it here. Set tp_overlap=false.",
     )

@@ -11,7 +11,6 @@ from itertools import accumulate
 from kerbitat.cluster.frameworks.capacity import capacity_note, capacity_over_mean
 from kerbitat.cluster.frameworks.choice import torchtitan_lacks
 from kerbitat.cluster.frameworks.generations import BLACKWELL
-from kerbitat.cluster.frameworks.overlaps import overlaps_tp
 from kerbitat.cluster.job.layout import SHARD_NOTHING, SHARD_WEIGHTS, Layout
 from kerbitat.cluster.job.stages import blocks_by_chunk
 from kerbitat.cluster.job.tables import Job
@@ -157,7 +156,7 @@ def _transforms(job: Job, layout: Layout, imports: _Imports) -> Iterator[str]:
         yield f"cp_attention = {_cp_attention(job, layout, imports)}"
         transform = imports.name("config.transform.ContextParallelTransform")
         transforms.append(f"{transform}(inner_attention_map=cp_attention)")
-    if overlaps_tp(arrays_of([layout])).item():
+    if arrays_of([layout]).overlaps_tp.item():
         transform = imports.name("config.transform.AsyncTensorParallelTransform")
         transforms.append(f"{transform}(enable_sequence_parallel=True, disable_inplace_wgrad_accum=True)")
     if layout.ep > 1 and layout.dispatcher != "all-to-all":

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from math import gcd
 
 from kerbitat.cluster.frameworks.orders import has_order
-from kerbitat.cluster.frameworks.overlaps import overlaps_ep
 from kerbitat.cluster.frameworks.refusal import Refusal
 from kerbitat.cluster.job.layout import DEFAULT_ORDER, DISPATCHERS, SHARD_NOTHING, SHARD_OPTIMIZER
 from kerbitat.cluster.job.tables import Job
@@ -114,7 +113,7 @@ def _of_experts(job: Job, layouts: LayoutArrays) -> Iterator[Refusal]:
     )
     yield Refusal(
         "ep_overlap",
-        overlaps_ep(layouts),
+        layouts.overlaps_ep,
         "torchtitan's 1F1B schedules do not overlap the experts' traffic. Set ep_overlap=false.",
     )
     if job.training.cuda_graphs != "none":

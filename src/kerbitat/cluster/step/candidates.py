@@ -40,7 +40,7 @@ class Candidates:
 
     @cached_property
     def overlaps_experts(self) -> Mask:
-        return (self.layouts.ep_overlap > 0) & self.layouts.ep_can_overlap & (self.micro_batches > 1)
+        return self.layouts.overlaps_ep & (self.micro_batches > 1)
 
     @cached_property
     def _pipelines(self) -> RowGroups:

@@ -100,6 +100,15 @@ class LayoutArrays(NamedTuple):
         """It needs another micro-batch's work, which the plain 1F1B schedule does not have at hand."""
         return (self.ep > 1) & ((self.pp == 1) | (self.interleave > 1))
 
+    # An overlap that a layout asks for and cannot have is not priced, and gets no setting.
+    @property
+    def overlaps_tp(self) -> Mask:
+        return (self.tp_overlap > 0) & (self.tp > 1) & self.tp_can_overlap
+
+    @property
+    def overlaps_ep(self) -> Mask:
+        return (self.ep_overlap > 0) & self.ep_can_overlap
+
     def in_domain(self, gpus_per_domain: int) -> InDomain:
         """The innermost axis takes as much of a domain as it can fill evenly, and the next one shares what is left."""
         degrees = np.stack([getattr(self, axis) for axis in AXES])  # [axes, N]

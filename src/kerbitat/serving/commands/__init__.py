@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 
 from kerbitat.serving.commands import sglang, trtllm, vllm
 from kerbitat.serving.deployment import Deployment
+from kerbitat.serving.job import NO_NAME
 from kerbitat.serving.results import Launch
-
-_NO_NAME = "MODEL"  # what a job calls a model that it gives by its shape alone
 
 _LAUNCHES: dict[str, Callable[[Deployment], Launch]] = {
     "vllm": vllm.launch_of,
@@ -27,8 +26,8 @@ def launch_of(deployment: Deployment) -> Launch:
 def _notes_for_any_engine(deployment: Deployment, version: str) -> Iterator[str]:
     job = deployment.job
     layout = deployment.layout
-    if job.model_name == _NO_NAME:
-        yield f"Replace {_NO_NAME} with the checkpoint's hub id or folder."
+    if job.model_name == NO_NAME:
+        yield f"Replace {NO_NAME} with the checkpoint's hub id or folder."
     if layout.replicas > 1:
         yield f"This is one replica of {layout.replicas:,}. Give each its own GPUs and port, behind a load balancer."
     if job.serving.engine_version not in ("latest", version):

@@ -38,10 +38,6 @@ def node_count(deployment: Deployment) -> int:
     return ceil_div(deployment.layout.gpus_per_replica, deployment.cluster.fabric.gpus_per_node)
 
 
-def graphed_batch(deployment: Deployment) -> int:
-    return deployment.job.serving.rules.limits(deployment.cluster.gpu).graphed_batch
-
-
 def longest_prompt(deployment: Deployment) -> int:
     return int(deployment.job.lengths.inputs.max())
 
@@ -58,10 +54,6 @@ def is_fp16(deployment: Deployment) -> bool:
     return deployment.formats.half == FP16
 
 
-def has_fp8_cache(deployment: Deployment) -> bool:
-    return deployment.formats.kv_cache == FP8.name
-
-
 def needs_fp8_conversion(deployment: Deployment) -> bool:
     """The checkpoint is in 16 bits, and the estimate is for FP8."""
     return deployment.formats.weights == FP8.name and not deployment.model.quantisation
@@ -76,7 +68,7 @@ def checkpoint_notes(deployment: Deployment, *, converts_to_fp8: bool) -> Iterat
         yield f"The model's config is already quantized. Unless that is to {weights}, name a checkpoint that is."
     elif not stored and not is_converted and weights not in (BF16.name, FP16.name):
         yield f"Name a checkpoint that is already quantized to {weights}: the command does not convert the weights."
-    if isinstance(stored, Mapping) and any(map(stored.get, _KV_CACHE_KEYS)) and not has_fp8_cache(deployment):
+    if isinstance(stored, Mapping) and any(map(stored.get, _KV_CACHE_KEYS)) and not deployment.formats.has_fp8_cache:
         yield (
             "The checkpoint asks for a quantized KV cache, and the estimate is for 16 bits. "
             f'Set serving.kv_cache to "{FP8.name}".'

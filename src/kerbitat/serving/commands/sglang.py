@@ -20,7 +20,7 @@ def launch_of(deployment: Deployment) -> Launch:
     """Prefix caching and chunked prefill are on unless a flag turns them off."""
     layout = deployment.layout
     requests_per_group = deployment.max_batch * layout.pp  # a batch in each stage
-    graphed = common.graphed_batch(deployment)
+    graphed = deployment.graphed_batch
     flags: common.Flags = {
         "--tp-size": common.above_one(layout.gpus_per_stage),
         "--attn-dp-size": common.above_one(layout.dp_attention),
@@ -28,7 +28,7 @@ def launch_of(deployment: Deployment) -> Launch:
         "--ep-size": common.above_one(layout.ep),
         "--dtype": "float16" if common.is_fp16(deployment) else None,
         "--quantization": "fp8" if common.needs_fp8_conversion(deployment) else None,
-        "--kv-cache-dtype": "fp8_e4m3" if common.has_fp8_cache(deployment) else None,
+        "--kv-cache-dtype": "fp8_e4m3" if deployment.formats.has_fp8_cache else None,
         "--context-length": common.context_limit(deployment, common.longest_prompt(deployment) + _TOKENS_AFTER_PROMPT),
         "--chunked-prefill-size": deployment.batched_tokens * layout.dp_attention,
         "--max-running-requests": requests_per_group * layout.dp_attention,

@@ -40,7 +40,7 @@ def _config_lines(deployment: Deployment) -> Iterator[str]:
 
     yield "kv_cache_config:"
     yield f"  free_gpu_memory_fraction: {deployment.memory_share}"
-    if common.has_fp8_cache(deployment):
+    if deployment.formats.has_fp8_cache:
         yield "  dtype: fp8"
     if deployment.job.serving.shared_prefix_tokens:
         yield "  enable_block_reuse: true"
@@ -48,7 +48,7 @@ def _config_lines(deployment: Deployment) -> Iterator[str]:
     # By default it captures only some sizes up to 128, and runs every batch between them without a graph.
     yield "cuda_graph_config:"
     yield "  enable_padding: true"
-    yield f"  max_batch_size: {min(deployment.max_batch, common.graphed_batch(deployment))}"
+    yield f"  max_batch_size: {min(deployment.max_batch, deployment.graphed_batch)}"
 
 
 def _notes(deployment: Deployment) -> Iterator[str]:

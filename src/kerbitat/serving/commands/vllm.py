@@ -22,7 +22,7 @@ def launch_of(deployment: Deployment) -> Launch:
         "--enable-expert-parallel": layout.ep > 1,
         "--dtype": "float16" if common.is_fp16(deployment) else None,
         "--quantization": "fp8_per_tensor" if common.needs_fp8_conversion(deployment) else None,
-        "--kv-cache-dtype": "fp8" if common.has_fp8_cache(deployment) else None,
+        "--kv-cache-dtype": "fp8" if deployment.formats.has_fp8_cache else None,
         "--max-model-len": common.context_limit(deployment),
         "--max-num-batched-tokens": deployment.batched_tokens,
         "--max-num-seqs": _most_requests(deployment),
@@ -44,7 +44,7 @@ def _compilation_config(deployment: Deployment) -> str | None:
     requests = _most_requests(deployment)
     graphs_every_batch = deployment.cluster.gpu.compute_capability[0] == _GRAPHS_EVERY_BATCH
     default = requests if graphs_every_batch else min(requests, _DEFAULT_GRAPHED_BATCH)
-    graphed = min(requests, common.graphed_batch(deployment))
+    graphed = min(requests, deployment.graphed_batch)
     return None if graphed == default else json.dumps({"max_decode_cudagraph_capture_requests": graphed})
 
 
