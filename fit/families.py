@@ -29,7 +29,7 @@ _PATTERN_OF_FAMILY = {
 
 # These belong to no model, and each is a family of its own.
 _SWEEP_BUNDLE = re.compile(
-    r"(matmul|(odd_)?convolution|attention|recurrent|rows|spatial|pointwise|indexing|experts|scores)-\d+"
+    r"(matmul|(odd_|image_)?convolution|attention|recurrent|rows|spatial|pointwise|indexing|experts|scores)-\d+"
 )  # with its seed
 _DEEPBENCH_PROBLEM = re.compile(r"\d+ FLOPs")
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fit.sweep.draws import MOSTLY_FP32, Elements, backward, random_size, random_tensor
+from fit.sweep.draws import DTYPES, MOSTLY_FP32, Elements, backward, random_size, random_tensor
 from kerbitat.common.integers import round_up
 
 _ELEMENTS = Elements(1e6, 1.2e8)
 _MOST_MULTIPLY_ADDS = 5e10  # keeps a draw short
 _LONGEST_SIDE = {1: 65536, 2: 512, 3: 96}  # by the number of spatial axes
+_CHANNEL_UNIT = 8  # of which a model's widths are multiples
 
 
 class Shape(NamedTuple):
@@ -48,6 +49,22 @@ def odd_convolution(rng: random.Random) -> None:
     dtype = rng.choice(MOSTLY_FP32)
     kind = rng.choice([_many_groups, _many_groups, _dilated, _long_window, _first_layer])
     _convolve(_worth_timing(lambda: kind(rng)), dtype, rng)
+
+
+def image_convolution(rng: random.Random) -> None:
+    """As vision models have them. Each gradient is also asked for alone, which shows how a backward pass divides."""
+    dtype = rng.choice(DTYPES)
+    kind = rng.choice([_depthwise, _depthwise, _depthwise, _dense, _dense, _dense, _dense, _stem])
+    shape = _worth_timing(lambda: kind(rng))
+    layout = rng.choice([torch.contiguous_format, torch.channels_last])
+    x = random_tensor(shape.batch, shape.channels_in, shape.side, shape.side, dtype=dtype)
+    weight = random_tensor(shape.channels_out, shape.channels_in // shape.groups, *[shape.kernel] * 2, dtype=dtype)
+    x, weight = (tensor.contiguous(memory_format=layout) for tensor in (x, weight))
+    for tensor in rng.choice([(x, weight), (x, weight), (x,), (weight,)]):
+        tensor.requires_grad_()
+
+    padding = 0 if shape.kernel == shape.stride else shape.kernel // 2
+    backward(F.conv2d(x, weight, None, shape.stride, padding, groups=shape.groups))
 
 
 def _worth_timing(draw: Callable[[], Shape]) -> Shape:
@@ -113,6 +130,39 @@ def _first_layer(rng: random.Random) -> Shape:
     kernel = rng.choice([3, 5, 7, 10, 11])
     stride = rng.choice([1, 2, math.ceil(kernel / 3), math.ceil(kernel / 2)])
     return Shape(rank, batch, channels_in, channels_out, side, kernel, stride)
+
+
+def _width(rng: random.Random) -> int:
+    return round_up(random_size(rng, 16, 2048), _CHANNEL_UNIT)
+
+
+def _image_side(rng: random.Random) -> int:
+    """An image, halved a few times."""
+    image = rng.choice([224, 224, 256, 512, random_size(rng, 128, 800)])
+    return math.ceil(image / rng.choice([2, 4, 8, 16, 32]))
+
+
+def _depthwise(rng: random.Random) -> Shape:
+    batch = random_size(rng, 4, 1024)
+    channels = _width(rng)
+    kernel = rng.choice([3, 3, 3, 5, 7])
+    return Shape(2, batch, channels, channels, _image_side(rng), kernel, rng.choice([1, 1, 2]), groups=channels)
+
+
+def _dense(rng: random.Random) -> Shape:
+    batch = random_size(rng, 4, 1024)
+    channels_in = _width(rng)
+    channels_out = rng.choice([channels_in, _width(rng), _width(rng)])
+    kernel = rng.choice([1, 1, 1, 3, 3, 3, 4, 5])
+    return Shape(2, batch, channels_in, channels_out, _image_side(rng), kernel, rng.choice([1, 1, 1, 2]))
+
+
+def _stem(rng: random.Random) -> Shape:
+    batch = random_size(rng, 4, 512)
+    channels_out = round_up(random_size(rng, 16, 192), _CHANNEL_UNIT)
+    side = rng.choice([64, 128, 224, 224, 256, 384, 512])
+    kernel, stride = rng.choice([(3, 1), (3, 2), (3, 2), (4, 2), (4, 4), (7, 2), (7, 4), (16, 16)])
+    return Shape(2, batch, 3, channels_out, side, kernel, stride)
 
 
 def _convolve(shape: Shape, dtype: torch.dtype, rng: random.Random) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fit.sweep.convolutions import convolution, odd_convolution
+from fit.sweep.convolutions import convolution, image_convolution, odd_convolution
 from fit.sweep.draws import DTYPES, HALF_DTYPES, MOSTLY_FP32, Elements, backward, random_size, random_tensor
 from kerbitat.common.integers import round_up
 
@@ -346,6 +346,7 @@ BUNDLES = {
     "experts": Bundle(experts, draws=12),
     "scores": Bundle(scores, draws=8),
     "odd_convolution": Bundle(odd_convolution, draws=22),
+    "image_convolution": Bundle(image_convolution, draws=22),
 }
 
 

@@ -31,3 +31,12 @@ def test_odd_convolutions_have_the_kinds_that_the_usual_ones_lack():
     assert any(one.dilated for one in found)
     assert any(one.window > 11 and len(one.kernel) == 1 for one in found)
     assert any(one.channels_in <= 3 for one in found)
+
+
+def test_image_convolutions_come_in_both_layouts_and_with_each_gradient_alone():
+    rng = random.Random(0)
+    profile = kerbitat.dry_run(lambda: operators.bundle("image_convolution", rng))
+    found = [arguments_of(call) for call in profile.calls if call.name == "aten::convolution_backward"]
+    assert {one.value("output_mask")[:2] for one in found} == {(True, True), (True, False), (False, True)}
+    kinds = {(one.depthwise, one.channels_last) for one in map(convolution_of, found)}
+    assert kinds == set(itertools.product([True, False], repeat=2))
