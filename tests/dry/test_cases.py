@@ -6,6 +6,7 @@ import pytest
 
 import kerbitat
 from kerbitat.cost import work_of
+from kerbitat.simulate.lowering import graph_of
 from tests.dry.helpers import busy_ms, calls, memory, mlp, record, training
 
 torch = pytest.importorskip("torch")
@@ -80,6 +81,17 @@ def test_packed_sequences_cost_their_own_cell_steps(kind):
     assert calls(packed, "_cudnn_rnn_backward")
     assert busy_ms(packed) > 0
     assert packed.warnings == []
+
+
+@pytest.mark.parametrize(("layers", "bidirectional", "chains"), [(1, False, 1), (4, False, 4), (3, True, 2)])
+def test_an_rnns_chains_hide_each_others_gaps(layers, bidirectional, chains):
+    def build():
+        rnn = nn.LSTM(64, 64, layers, bidirectional=bidirectional, device="cuda")
+        x = torch.randn(6, 3, 64, device="cuda")
+        return lambda: rnn(x)[0].sum().backward()
+
+    gaps_us = {node.call.name: node.gap_us for node in graph_of(kerbitat.dry_run(build)).nodes}
+    assert gaps_us["aten::_cudnn_rnn"] == gaps_us["aten::_cudnn_rnn_backward"] == gaps_us["aten::sum"] / chains
 
 
 def test_a_value_that_was_assumed_is_reported_with_its_line():

@@ -95,6 +95,7 @@ class OpSpec:
     parts: Rule | None = None  # the work of its own kernels
     depends_on_sms: bool = False  # Its parts differ between GPUs of one architecture.
     lowering: Lowering | None = None  # the calls that launch its kernels, if that is not just itself
+    streams: Callable[["Arguments"], int] | None = None  # on which its library runs its kernels side by side
 
     # In memory
     is_view: bool = False  # Its result lies in its input's storage.

@@ -18,7 +18,7 @@ _NOTHING_MEASURED = (
 
 def graph_of_dry_run(profile: Profile) -> WorkGraph:
     blocks_host = [_blocks_host(call) for call in profile.calls]
-    gap_us = fitted().gap_us
+    gaps_us = [_gap_us(call) for call in profile.calls]
     groups = {number: group for number, group in enumerate(profile.groups) if len(group.ranks) > 1}
     nodes = [
         Node(
@@ -33,7 +33,7 @@ def graph_of_dry_run(profile: Profile) -> WorkGraph:
             lane=COMMUNICATION if op.group >= 0 else COMPUTE,
             after=op.after,
             waits=(HostWait((index,)),) if blocks_host[op.call] else (),
-            gap_us=GRAPH_GAP_US if op.replayed else gap_us,
+            gap_us=GRAPH_GAP_US if op.replayed else gaps_us[op.call],
             in_cuda_graph=op.replayed,
             compiled=op.compiled,
             python_calls=op.python_calls,
@@ -73,6 +73,13 @@ def _on_host(graph: WorkGraph, host: Host) -> WorkGraph:
         f"The host is that of the dry run's machine, which was measured to launch a tiny op in {host.launch_us:.1f} "
         f"µs. A usual one takes {usual_us:.1f}."
     )
+
+
+def _gap_us(call: Call) -> float:
+    """While one of an op's streams is between two kernels, its others keep the GPU busy."""
+    op = arguments_of(call)
+    streams = op.spec.streams(op) if op.spec.streams else 1
+    return fitted().gap_us / max(1, streams)
 
 
 def _blocks_host(call: Call) -> bool:

@@ -19,6 +19,11 @@ def _is_packed(op: Arguments) -> bool:
     return isinstance(sizes, tuple) and bool(sizes)
 
 
+def _chains(op: Arguments) -> int:
+    """What runs at once: all layers as a pipeline, or else the two directions of one layer."""
+    return 2 if op.value("bidirectional") else op.integer("layers", default=1)
+
+
 def _recurrent(op: Arguments, target: Target) -> list[Part]:
     x = op.tensor("input")
     gates = _GATES_BY_MODE[op.integer("mode")]
@@ -72,17 +77,15 @@ def _with_time_first(sequence: Tensor) -> Tensor:
 def _workspace(op: Arguments, target: Target) -> int:
     """The gates at every time step of each chain that runs at once, and what passes between layers.
 
-    The chains are all layers as a pipeline, or else the two directions of one layer. This is within 5% of what cuDNN
-    9.19 asks for to train an LSTM of 4 layers and a bidirectional GRU of 3. Other forms were not measured.
+    This is within 5% of what cuDNN 9.19 asks for to train an LSTM of 4 layers and a bidirectional GRU of 3. Other
+    forms were not measured.
     """
     x = op.tensor("input")
     mode = op.integer("mode")
     layers = op.integer("layers")
     gates = _GATES_BY_MODE[mode] * (2 if mode == _GRU else 1)  # A GRU keeps the input's share apart from the state's.
-    is_bidirectional = op.value("bidirectional")
-    chains = 2 if is_bidirectional else layers
-    handed_on = 2 * (layers > 1) if is_bidirectional else layers - 1
-    values_per_unit = chains * gates + handed_on
+    handed_on = 2 * (layers > 1) if op.value("bidirectional") else layers - 1
+    values_per_unit = _chains(op) * gates + handed_on
     tokens = x.numel // x.shape[-1]
     return tokens * op.integer("hidden_size") * values_per_unit * x.itemsize + copied_bytes(op, target)
 
@@ -92,6 +95,7 @@ _RNN = {
     "family": "rnn",
     "parts": _recurrent,
     "lowering": _lower,
+    "streams": _chains,
     "workspace": _workspace,
     "autocast": Autocast.FLOAT16,
     "batch_axis": BatchAxis.SEQUENCES,
