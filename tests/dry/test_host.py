@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,43 @@ def test_python_between_ops_takes_its_time():
         return kerbitat.predict(record(step), "H100").step_ms
 
     assert step_ms(50) - step_ms(0) == pytest.approx(100 * 50 * fitted().op_host_us["python_call"] / 1e3, rel=0.05)
+
+
+def many_layers(device):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, device=device) for _ in range(50)))
+    x = torch.ones(2, 8, device=device)
+    return lambda: model(x).sum().backward()
+
+
+def a_cell_in_a_loop(device):
+    cell = torch.nn.Linear(8, 8, device=device)
+    x = torch.ones(2, 8, device=device)
+    return lambda: sum(cell(x).sum() for _ in range(50)).backward()
+
+
+def many_weights_to_update(device):
+    weights = [torch.ones(8, device=device, requires_grad=True) for _ in range(100)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer = torch.optim.SGD(weights, momentum=0.9, foreach=True)
+    return lambda: (optimizer.step(), weights[0].sum())
+
+
+def calls_on_the_cpu(step):
+    step()
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append((event, frame.f_code.co_name)))
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return sum(event == "call" and name != "<listcomp>" for event, name in events)
+
+
+@pytest.mark.parametrize("build", [many_layers, a_cell_in_a_loop, many_weights_to_update])
+def test_as_many_calls_are_counted_as_the_step_makes_outside_a_dry_run(build):
+    counted = sum(op.python_calls for op in kerbitat.dry_run(lambda: build("cuda")).ops)
+    assert counted == pytest.approx(calls_on_the_cpu(build("cpu")), rel=0.2)
 
 
 class Twice(torch.autograd.Function):

@@ -4,6 +4,7 @@ A call that keeps something for backward has a second output, the rows' log-sum-
 backends that are allowed, where that is not all of them.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def _forward(run: Dispatcher, arguments: list[Any], training: bool) -> list[Tens
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Dispatcher, *arguments: Any) -> Tensor:
-        outputs = _forward(run, list(arguments), training=True)
+        outputs = run.tape.python.uncounted(partial(_forward, run, list(arguments), training=True))
         ctx.save_for_backward(*arguments[:4], *outputs)
         ctx.run, ctx.options = run, arguments[4:]
         return outputs[0]
@@ -110,4 +111,4 @@ def attend(run: Dispatcher, query: Tensor, key: Tensor, value: Tensor, mask: Ten
     arguments = [*inputs, mask, *options, *restriction(allowed)]
     if learned_mask or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
         return _Attention.apply(run, *arguments)
-    return _forward(run, arguments, training=False)[0]
+    return run.tape.python.uncounted(partial(_forward, run, arguments, training=False))[0]

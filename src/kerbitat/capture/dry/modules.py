@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -18,6 +19,11 @@ from kerbitat.capture.dry.storages import Place
 from kerbitat.capture.patches import Patches
 
 RunPass = Callable[[nn.Module, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _is_model(module: nn.Module) -> bool:
+    """Losses and transforms are modules too."""
+    return next(module.parameters(), None) is not None
 
 
 def _batch_orders(module: nn.Module) -> list[bool]:
@@ -47,8 +53,9 @@ class Modules:
         private.wrap_module_call(patches, self._call)
         private.wrap_module_conversion(patches, self._convert)
         patches.wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
-        patches.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
-        patches.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        uncounted = self._run.tape.python.uncounted
+        patches.enter_context(register_optimizer_step_pre_hook(partial(uncounted, self._before_optimizer)))
+        patches.enter_context(register_optimizer_step_post_hook(partial(uncounted, self._after_optimizer)))
 
     def _is_real(self, tensor: Any) -> bool:
         with private.no_function_modes():
@@ -141,14 +148,15 @@ class Modules:
             finally:
                 running.pop()
 
+        python = self._run.tape.python
         is_inside = self._run.is_in_pass or private.in_backward()
-        if is_inside or next(module.parameters(), None) is None:  # Losses and transforms are modules too.
+        if is_inside or os.getpid() != self._pid or not python.uncounted(_is_model, module):
             return forward()
-        return self._pass(module, forward, args, kwargs) if os.getpid() == self._pid else forward()
+        python.start(self._patches)
+        return python.around(partial(self._pass, module, args, kwargs), forward)
 
-    def _pass(self, module: nn.Module, forward: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _pass(self, module: nn.Module, args: Any, kwargs: dict[str, Any], forward: Callable[[], Any]) -> Any:
         run, history = self._run, self._run.history
-        run.tape.python.start(self._patches)
         if isinstance(module, Hashable) and module not in self._names:
             self._name(module)
             self.label_weights()

@@ -14,7 +14,8 @@ from kerbitat.record.events import AUTOGRAD_FUNCTION, PYTHON_CALL, STREAM_CALL, 
 Result = TypeVar("Result")
 
 _INLINED = ("<listcomp>", "<setcomp>", "<dictcomp>")  # no calls since Python 3.12
-_ONLY_FOR_MODES = ("overrides.py", "_python_dispatch.py", "_device.py")  # PyTorch runs these for the dry run's sake.
+# PyTorch runs these for the dry run's sake.
+_ONLY_FOR_MODES = ("overrides.py", "_python_dispatch.py", "_device.py", "simple_registry.py")
 _STREAM_STAND_INS = "streams.py"  # the only functions of the dry run that stand for slow ones
 _MONITORING_TOOL = 4  # one of the two numbers that Python has not given to a kind of tool
 

@@ -181,7 +181,7 @@ class Session:
             self.run.history.learned_from |= self.run.tags_of([private.unwrapped(root) for root in tensors_in(roots)])
         with self._devices:
             out = original(roots, *args, **kwargs)
-        self._modules.after_backward()
+        self.run.tape.python.uncounted(self._modules.after_backward)
         return out
 
     def _group(self, original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 Columns of the input that pass a threshold are multiplied apart, in 16 bits. How many there are depends on values.
 """
 
+from collections.abc import Iterable
 from math import ceil
 from typing import Any
 
@@ -35,6 +36,9 @@ class LlmInt8:
 
     def _launch(self, name: str, arguments: list[Any], *results: tuple[Any, torch.dtype]) -> list[Tensor]:
         """Record a kernel whose results have these shapes and types."""
+        return self._run.tape.python.uncounted(self._record, name, arguments, results)
+
+    def _record(self, name: str, arguments: list[Any], results: Iterable[tuple[Any, torch.dtype]]) -> list[Tensor]:
         with private.real_cpu():
             outputs = [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
             self._run.record(name, arguments, outputs, self._run.ledger.place(arguments[0]) or Place.GPU)
