@@ -6,6 +6,7 @@ import pytest
 
 import kerbitat
 from kerbitat import KerbitatError, inspect_kernels
+from kerbitat.record.events import Kernel, any_running_us
 from tests.traces.made import ADD, EXAMPLES, GEMM, SAMPLES, kernel, kineto, launch, ncu, op, span, step_events
 
 TWO_STEPS = kineto(step_events(0) + step_events(1))
@@ -124,3 +125,8 @@ def test_the_command_writes_json_csv_and_a_profile_in_which_names_stay_text(cli,
 def test_the_command_refuses_flags_that_do_not_suit_a_recording(cli, flags):
     done = cli("kernels", EXAMPLES / "resnet50.kerbitat", *flags)
     assert (done.code, done.out) == (2, "")
+
+
+def test_kernels_that_overlap_count_once_in_any_order():
+    kernels = [Kernel("late", 10, 1), Kernel("first", -2, 5), Kernel("inside", 0, 1), Kernel("beyond", 2, 3)]
+    assert any_running_us(kernels) == 8

@@ -13,7 +13,7 @@ from kerbitat.cost.kernel_names import describe_kernel
 from kerbitat.gpus import Gpu
 from kerbitat.ops import LIBRARY_FAMILIES, Part, Target, depends_on_gpu, family_of, parts_of
 from kerbitat.record import Call, Kernel, Profile
-from kerbitat.record.events import SHORTEST_KERNEL_US, TRANSFER_KINDS
+from kerbitat.record.events import SHORTEST_KERNEL_US, TRANSFER_KINDS, any_running_us
 
 _DURATION_BINS_PER_DOUBLING = 3
 _MOST_RUNS_SAMPLED = 16  # These tell a group's times well enough, since only ratios are taken from them.
@@ -62,13 +62,7 @@ def busy_us(kernels: Sequence[Kernel]) -> float:
     """The time that one op's kernels keep the GPU busy. cuDNN overlaps them on streams of its own."""
     if len({kernel.stream for kernel in kernels}) == 1:
         return sum(kernel.duration_us for kernel in kernels)
-    total_us = 0.0
-    covered_until_us = -np.inf
-    for kernel in sorted(kernels, key=lambda kernel: kernel.start_us):
-        end_us = kernel.start_us + kernel.duration_us
-        total_us += max(0.0, end_us - max(covered_until_us, kernel.start_us))
-        covered_until_us = max(covered_until_us, end_us)
-    return total_us
+    return any_running_us(kernels)
 
 
 def _has_rule(call: Call, source: Target) -> bool:

@@ -1,5 +1,7 @@
 """What happened during a recording. Times are microseconds from its start; -1 is an index that is not known."""
 
+from collections.abc import Iterable
+from math import inf
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -84,6 +86,17 @@ class Kernel(Struct, array_like=True, gc=False):
     def is_pageable(self) -> bool:
         """Of a copy. Profilers say so only in its name."""
         return "pageable" in self.name.lower()
+
+
+def any_running_us(kernels: Iterable[Kernel]) -> float:
+    """The time during which any of them ran, on any stream."""
+    total_us = 0.0
+    covered_until_us = -inf
+    for kernel in sorted(kernels, key=lambda kernel: kernel.start_us):
+        end_us = kernel.start_us + kernel.duration_us
+        total_us += max(0.0, end_us - max(covered_until_us, kernel.start_us))
+        covered_until_us = max(covered_until_us, end_us)
+    return total_us
 
 
 class HostCall(Struct, array_like=True, gc=False):

@@ -10,6 +10,7 @@ from kerbitat.capture.calibration.worker import serve
 from kerbitat.capture.live.cuda import Cuda, usual_launch_us, why_no_gpu
 from kerbitat.errors import CaptureError
 from kerbitat.record import Call, Kernel, Profile
+from kerbitat.record.events import any_running_us
 from kerbitat.record.sweep import Point, Sweep, Trial
 
 _LOAD_S = 0.3  # of work before recording, for the clock to settle under the power limit
@@ -66,13 +67,12 @@ class GpuBackend:
 
 def points_of(profile: Profile) -> list[Point]:
     """The longest distinct calls of a recording, each with the median of its runs."""
-    from kerbitat.capture.timing.gpu_timer import busy_ms
-
     runs: dict[Call, dict[int, list[Kernel]]] = defaultdict(lambda: defaultdict(list))
     for kernel in profile.kernels:
         if kernel.op >= 0:
             runs[profile.calls[profile.ops[kernel.op].call]][kernel.op].append(kernel)
-    points = [Point(call, float(f"{1e3 * median(map(busy_ms, by_op.values())):.4g}")) for call, by_op in runs.items()]
+    median_us = {call: median(map(any_running_us, by_op.values())) for call, by_op in runs.items()}
+    points = [Point(call, float(f"{time_us:.4g}")) for call, time_us in median_us.items()]
     return sorted((point for point in points if point.time_us > 0), key=lambda point: -point.time_us)[:_MOST_POINTS]
 
 

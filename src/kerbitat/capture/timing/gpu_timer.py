@@ -18,6 +18,7 @@ from kerbitat.capture.timing.timer import Function, HostTimer, Run
 from kerbitat.errors import CaptureError
 from kerbitat.notices import NoticeKind, Weight
 from kerbitat.record import Kernel, Profile
+from kerbitat.record.events import any_running_us
 
 _FLUSH_L2S = 4  # the cache is not strictly least-recently-used
 _PER_REPETITION_MS = 0.15  # spent on flushing and waiting
@@ -52,7 +53,7 @@ class GpuTimer(HostTimer):
         try:
             trace = self._trace(function)
             repeated = self._repeat(timed, count, run, len({(k.device, k.stream) for k in trace.kernels}) == 1)
-            run.times_ms = [busy_ms(work) for work in work_by_step(repeated) if work]
+            run.times_ms = [any_running_us(work) / 1e3 for work in work_by_step(repeated) if work]
             run.trace = structs.replace(trace, kernels=work_by_step(trace)[0])
         except ProfilerRefused as refusal:
             run.notices.append(_TIMED_WITH_EVENTS(cause=str(refusal)))
@@ -168,13 +169,3 @@ def _waits(profile: Profile) -> int:
     step = profile.steps[0]
     during = (call for call in profile.host_calls if 0 <= call.start_us - step.start_us <= step.duration_us)
     return sum(call.kind.endswith("_sync") for call in during)
-
-
-def busy_ms(work: list[Kernel]) -> float:
-    """The time during which any of it ran, on any stream. `work` is sorted by start."""
-    total_us = reached_us = 0.0
-    for kernel in work:
-        end_us = kernel.start_us + kernel.duration_us
-        total_us += max(end_us - max(kernel.start_us, reached_us), 0.0)
-        reached_us = max(reached_us, end_us)
-    return total_us / 1e3

@@ -9,7 +9,7 @@ from kerbitat.record.events import MODULE_LOADS
 from kerbitat.simulate.arrays import floats
 from kerbitat.simulate.engine import COMPUTE
 from kerbitat.simulate.from_trace.baseline import Baseline
-from kerbitat.simulate.from_trace.spans import Spans
+from kerbitat.simulate.spans import Spans
 
 # All chosen.
 _NOTABLY_SHAPELESS = 0.1  # of the kernels' time

@@ -12,10 +12,10 @@ from kerbitat.simulate.arrays import floats, ints, running_max_before
 from kerbitat.simulate.constants import STAGED_COPY_BYTES
 from kerbitat.simulate.engine import QUEUE_LAUNCHES, TRANSFER
 from kerbitat.simulate.from_trace.launches import IDLE_US
-from kerbitat.simulate.from_trace.spans import Spans
 from kerbitat.simulate.from_trace.steps import Step
 from kerbitat.simulate.from_trace.streams import Streams
 from kerbitat.simulate.from_trace.syncs import SYNC_KINDS, SyncTargets
+from kerbitat.simulate.spans import Spans
 
 _NO_CALL = -1
 _LOADER_REGION = "enumerate(DataLoader)#"  # PyTorch's own name for it

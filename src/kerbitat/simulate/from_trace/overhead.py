@@ -25,8 +25,8 @@ from kerbitat.record import Profile
 from kerbitat.simulate.arrays import floats, ints
 from kerbitat.simulate.constants import Overhead
 from kerbitat.simulate.from_trace.host_calls import HostCalls
-from kerbitat.simulate.from_trace.spans import Spans
 from kerbitat.simulate.from_trace.steps import Step
+from kerbitat.simulate.spans import Spans
 
 # Chosen. `Overhead` was fitted with them, so a change needs a refit.
 _NEAR_EVENT_US = 100.0  # on a host of the usual speed

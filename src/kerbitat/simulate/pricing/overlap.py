@@ -19,6 +19,7 @@ from kerbitat.cost.costs import Bools, Floats
 from kerbitat.simulate.engine import COMMUNICATION, COMPUTE
 from kerbitat.simulate.graph import Node
 from kerbitat.simulate.pricing.priced import PricedStep
+from kerbitat.simulate.spans import Spans
 
 
 def with_streams_sharing_the_gpu(priced: PricedStep) -> PricedStep:
@@ -64,9 +65,5 @@ def _slowed(priced: PricedStep, these: Bools, by: Bools, share: float, both: boo
 
 def _beside_us(start_us: Floats, end_us: Floats, these: Bools, others: Bools) -> Floats:
     """For each of these items, how long any of the others runs meanwhile."""
-    moments = np.concatenate([start_us[others], end_us[others]])
-    order = np.argsort(moments, kind="stable")
-    running = np.cumsum(np.repeat([1, -1], others.sum())[order])
-    moments = moments[order]
-    covered_us = np.append(0.0, np.cumsum(np.diff(moments) * (running[:-1] > 0)))
-    return np.interp(end_us[these], moments, covered_us) - np.interp(start_us[these], moments, covered_us)
+    running = Spans(start_us[others], end_us[others])
+    return running.covered_before(end_us[these]) - running.covered_before(start_us[these])
