@@ -103,6 +103,24 @@ def test_tf32_helps_only_from_ampere_on():
     assert time_us(product, "V100", matmul_tf32=True) == time_us(product, "V100")
 
 
+def time_for_the_layout_of_a_weight_gradient(gpu):
+    """Over that for the layout of a forward pass, in TF32."""
+    rows = Tensor((4096, 4096), "float32")
+    columns = Tensor((4096, 4096), "float32", (1, 4096))
+    gradient, forward = make_call("aten::mm", columns, rows), make_call("aten::mm", rows, columns)
+    return time_us(gradient, gpu, matmul_tf32=True) / time_us(forward, gpu, matmul_tf32=True)
+
+
+def test_on_hopper_tf32_is_slower_when_k_is_not_the_dense_axis():
+    """The sweeps' large matmuls reach a median of 355 TFLOP/s in the one layout, and of 205 in the other."""
+    assert time_for_the_layout_of_a_weight_gradient("H200") == pytest.approx(355 / 205, rel=0.2)
+
+
+@pytest.mark.parametrize("gpu", ["A100", "RTX 3090", "L40S", "B200"])
+def test_other_architectures_take_tf32_in_any_layout(gpu):
+    assert time_for_the_layout_of_a_weight_gradient(gpu) == pytest.approx(1)
+
+
 def test_attention_without_a_fused_kernel_is_said_to_be_unfused():
     costs = price_calls([attention(2048, causal=True)], [find("V100"), find("A100")])
     assert "unfused attention" in " ".join(texts(costs.notices[0]))

@@ -66,7 +66,7 @@ def part_of_work(work: Work, target: Target) -> Part:
         exact_side = (work.flops / 2) ** (1 / 3)
         side = _ALIGNED_SIDE * max(1, round(exact_side / _ALIGNED_SIDE))
         square = Tensor((side, side), precision.dtype)
-        part = matmul_part(square, square, target.gpu.runs_as(precision))
+        part = matmul_part(square, square, target.gpu.runs_as(precision), target)
     else:
         elements = max(1, int(work.nbytes / _BYTES_PER_ADDED_ELEMENT))
         part = pointwise_part(ADD, [Tensor((elements,), FP32.dtype)])

@@ -157,8 +157,8 @@ def _unfused_parts(attention: Attention, target: Target) -> list[Part]:
     scores = for_each_head(queries, keys)
     precision = target.cublas_precision(dtype)
     products = [
-        matmul_part(for_each_head(queries, width), for_each_head(width, keys), precision),
-        matmul_part(scores, for_each_head(keys, width), precision),
+        matmul_part(for_each_head(queries, width), for_each_head(width, keys), precision, target),
+        matmul_part(scores, for_each_head(keys, width), precision, target),
     ]
 
     passes_over_scores = 1 + (attention.dropout > 0)

@@ -96,7 +96,7 @@ def _matmul_4bit(op: Arguments, target: Target) -> list[Part]:
     if nested_scales:
         parts.append(pointwise_part(ADD, [scales]))
     has_bias = op.optional_tensor("bias") is not None
-    return [*parts, linear_part(size, dtype, target.cublas_precision(dtype), has_bias)]
+    return [*parts, linear_part(size, dtype, target.cublas_precision(dtype), target, has_bias)]
 
 
 def _dequantised_bytes(op: Arguments, target: Target) -> int:

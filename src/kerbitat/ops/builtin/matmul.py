@@ -8,7 +8,7 @@ from kerbitat.ops.layouts import stored_bytes, strides
 from kerbitat.ops.parts import FULL_ALIGNMENT, MatmulSize, Part, Target, alignment, features_of, fill, tiled_part
 from kerbitat.ops.registry import define
 from kerbitat.ops.spec import Arguments, Autocast, BatchAxis, NoShapesError, ShowsBatch
-from kerbitat.precision import INT8, Precision, precision_of
+from kerbitat.precision import INT8, TF32, Precision, precision_of
 from kerbitat.record import Call, Tensor
 
 _SMALL_TILE = 64
@@ -21,7 +21,7 @@ _GROUPED_KERNEL_GENERATIONS = (HOPPER, BLACKWELL)  # from PyTorch's source
 _HOPPER_INT8_OPS_PER_LOST_CYCLE = 14_000  # fitted to an H100, which then reaches under half of its peak
 
 
-def matmul_part(a: Tensor, b: Tensor, precision: Precision, bias: bool = False) -> Part:
+def matmul_part(a: Tensor, b: Tensor, precision: Precision, target: Target, bias: bool = False) -> Part:
     """[..., m, k] @ [..., k, n]."""
     batches = prod(a.shape[:-2])
     m, k = a.shape[-2:]
@@ -33,6 +33,10 @@ def matmul_part(a: Tensor, b: Tensor, precision: Precision, bias: bool = False) 
     b_is_transposed = strides(b)[-1] != 1
     leading_sizes = (m if a_is_transposed else k, k if b_is_transposed else n, n)
     least_alignment = min(map(alignment, leading_sizes))
+    if precision is TF32 and target.gpu.compute_capability[0] != HOPPER:
+        # Only Hopper's tensor cores need k to be the dense axis of TF32 operands, by the tables in CUTLASS's manual.
+        # The other layouts lose up to 40% there, and were timed nowhere else. So other GPUs are priced at this one.
+        a_is_transposed, b_is_transposed = False, True
     features = features_of(
         [precision.feature],
         {"count": batches, "m": m, "n": n, "k": k, "outputs": outputs, "itemsize": a.itemsize},
@@ -56,7 +60,7 @@ def matmul_part(a: Tensor, b: Tensor, precision: Precision, bias: bool = False) 
 
 def int8_matmul_part(a: Tensor, b: Tensor, target: Target) -> Part:
     """cuBLAS's, whose result is int32."""
-    part = matmul_part(a, b, target.gpu.runs_as(INT8))
+    part = matmul_part(a, b, target.gpu.runs_as(INT8), target)
     outputs = prod(a.shape[:-1]) * b.shape[-1]
     part = part._replace(nbytes=part.nbytes + outputs * (_INT32_BYTES - _NARROWEST_RESULT_BYTES))
     is_hopper = target.gpu.compute_capability[0] == HOPPER
@@ -78,7 +82,7 @@ def _matmul(op: Arguments, target: Target) -> list[Part]:
         a = Tensor((1, *a.shape), a.dtype)
     if len(b.shape) < 2:
         b = Tensor((*b.shape, 1), b.dtype)
-    return [matmul_part(a, b, target.cublas_precision(a.dtype), bias=op.has("bias"))]
+    return [matmul_part(a, b, target.cublas_precision(a.dtype), target, bias=op.has("bias"))]
 
 
 def _grouped_matmul(op: Arguments, target: Target) -> list[Part]:
@@ -98,8 +102,9 @@ def _grouped_matmul(op: Arguments, target: Target) -> list[Part]:
         n = ceil(n / groups)
     precision = target.cublas_precision(a.dtype)
     if _has_grouped_kernel(a.dtype, target):
-        return [matmul_part(Tensor((groups, m, k), a.dtype), Tensor((groups, k, n), b.dtype), precision)]
-    return [matmul_part(Tensor((m, k), a.dtype), Tensor((k, n), b.dtype), precision)._replace(repeats=groups)]
+        return [matmul_part(Tensor((groups, m, k), a.dtype), Tensor((groups, k, n), b.dtype), precision, target)]
+    of_one = matmul_part(Tensor((m, k), a.dtype), Tensor((k, n), b.dtype), precision, target)
+    return [of_one._replace(repeats=groups)]
 
 
 def _has_grouped_kernel(dtype: str, target: Target) -> bool:
@@ -115,7 +120,7 @@ def _matmul_for_each_pair(op: Arguments, target: Target) -> list[Part]:
     pairs = list(zip(op.tensors("input"), op.tensors("other"), strict=True))
     if not pairs:
         raise NoShapesError
-    return [matmul_part(a, b, target.cublas_precision(a.dtype)) for a, b in pairs if a.numel and b.numel]
+    return [matmul_part(a, b, target.cublas_precision(a.dtype), target) for a, b in pairs if a.numel and b.numel]
 
 
 def _fits_blas(matrix: Tensor) -> bool:

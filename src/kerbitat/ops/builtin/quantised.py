@@ -42,11 +42,11 @@ def rows_of(tensor: Tensor) -> int:
     return prod(tensor.shape[:-1])
 
 
-def linear_part(size: MatmulSize, dtype: str, precision: Precision, bias: bool = False) -> Part:
+def linear_part(size: MatmulSize, dtype: str, precision: Precision, target: Target, bias: bool = False) -> Part:
     """cuBLAS's kernel for an `nn.Linear`."""
     batches, m, n, k = map(int, size)
     weight = Tensor((batches, k, n), dtype, (n * k, 1, k))
-    return matmul_part(Tensor((batches, m, k), dtype), weight, precision, bias)
+    return matmul_part(Tensor((batches, m, k), dtype), weight, precision, target, bias)
 
 
 def unpacking_part(unpacking: Unpacking, size: MatmulSize, x: Tensor, weight_bytes: float, target: Target) -> Part:
@@ -81,7 +81,7 @@ def _weight_only_part(size: MatmulSize, x: Tensor, weight_bytes: float, target: 
     if size.m <= _MARLIN.tile_rows:
         part = unpacking_part(_MARLIN, size, x, weight_bytes, target)
     else:
-        part = linear_part(size, x.dtype, target.cublas_precision(x.dtype))
+        part = linear_part(size, x.dtype, target.cublas_precision(x.dtype), target)
         part = _with_weights_of(part, size, x.dtype, weight_bytes)
     if target.gpu.compute_capability[0] not in (HOPPER, BLACKWELL):
         return part
@@ -109,7 +109,8 @@ def _quantised_matmul(op: Arguments, target: Target) -> list[Part]:
     if precision is None:
         return [_weight_only_part(size, x, weight_bytes, target)]
     stored = size._replace(k=ceil(size.k / precision.numbers_per_element))
-    matmul = _with_weights_of(linear_part(stored, precision.dtype, precision), stored, precision.dtype, weight_bytes)
+    plain = linear_part(stored, precision.dtype, precision, target)
+    matmul = _with_weights_of(plain, stored, precision.dtype, weight_bytes)
     quantising = handwritten_part("quantise rows", x.numel, x.nbytes + _narrow_bytes(op, target), _QUANTISING_CYCLES)
     return [quantising, matmul]
 

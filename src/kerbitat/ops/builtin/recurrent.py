@@ -37,7 +37,7 @@ def _recurrent(op: Arguments, target: Target) -> list[Part]:
     precision = target.cudnn_precision(x.dtype)
 
     def matmuls(m: int, k: int, n: int, count: int) -> Part:
-        part = matmul_part(Tensor((m, k), x.dtype), Tensor((k, n), x.dtype), precision)
+        part = matmul_part(Tensor((m, k), x.dtype), Tensor((k, n), x.dtype), precision, target)
         return part._replace(repeats=count * directions)
 
     # Matmuls with a layer's input, and all weight gradients, are done for the whole sequence at once.
