@@ -51,6 +51,9 @@ _FACTOR_SIGMAS = {
     "harness.own": _FactorSigmas(0.012, {"latency": 0.1, "attention": 0.05}),
 }
 
+# TF32 and 16 bits run on the same tensor cores. Left free, TF32's rate takes up the errors of its few published steps.
+_TF32_BESIDE_HALF_SIGMA = 0.01
+
 
 def batch_loss(batch: Batch, batch_count: int, parameters: Tensors, sites: Sites) -> Tensor:
     """An estimate of the loss on all `batch_count` minibatches, from this one."""
@@ -84,6 +87,10 @@ def prior_penalty(parameters: Tensors, start: Tensors, likeness_of_measured: Ten
             squares = squares + (deviation * smoothed).sum()
         else:
             squares = squares + (deviation * deviation).sum()
+
+    for name in ("factors.all", "factors.groups"):
+        tf32, half = (parameters[name][..., FACTORS.index(factor)] for factor in ("tf32", "half"))
+        squares = squares + (((tf32 - half) / _TF32_BESIDE_HALF_SIGMA) ** 2).sum()
 
     log_sigma_change = (parameters["anchor.doubt"] / start["anchor.doubt"]).log()
     squares = squares + (log_sigma_change**2).sum()

@@ -24,7 +24,7 @@ def observations() -> list[Observation]:
     for case in data.listed_cases():
         if case.suite in _DATASET_OF_SUITE:
             for one in _observed(_DATASET_OF_SUITE[case.suite], case.workload, case.gpu, step_ms=case.truth):
-                found.append(replace(one, recipe=f"{one.dataset}: {one.family}"))
+                found.append(replace(one, recipe=f"{one.dataset}: {one.family} in {_main_precision(one)}"))
     traced = {step.workload for step in data.steps_to_fit() if step.trace_path.exists()}
     for step in data.steps_to_fit():
         build = data.builds().get(step.workload)
@@ -34,6 +34,12 @@ def observations() -> list[Observation]:
             for one in _observed("dry runs", step.workload, step.gpu, step.step_ms, step.sustained_kernel_ms):
                 found.append(replace(one, recipe=recipe))
     return found
+
+
+def _main_precision(observation: Observation) -> str:
+    """A publisher's code for one precision is not that for another, and old software was not equally slow in each."""
+    parts = (part for run in observation.runs for part in run.parts)
+    return max(parts, key=lambda part: part.flops).precision.name
 
 
 def _is_exact(workload: str) -> bool:

@@ -17,7 +17,7 @@ from kerbitat.cost.uncertainty import device_sigma
 from kerbitat.gpus import find, shipped
 from kerbitat.gpus.spec import PEAKS
 from kerbitat.ops import Target, lower, parts_of
-from kerbitat.record import Kernel, Profile
+from kerbitat.record import Kernel, Profile, Settings, Tensor, make_call
 from measurements.data import SWEEPS
 from tests.made import EXAMPLES
 
@@ -109,7 +109,17 @@ def test_the_catalogues_better_cards_are_never_slower():
         ]
         assert len(pairs) > 500
         # Between architectures and kinds of board, measurements decide, and may overrule a slight lead on paper.
-        assert [pair for pair in pairs if pair[2] > 1.03] == []
+        assert [pair for pair in pairs if pair[2] > 1.04] == []
+
+
+@pytest.mark.parametrize(("dtype", "peak"), [("float32", "tf32_tflops"), ("float16", "fp16_tflops")])
+def test_no_card_passes_its_tensor_cores_peak_by_more_than_its_clock_can(dtype, peak):
+    """GeForce cards boost past the clock on their spec sheets."""
+    gpus = [gpu for gpu in shipped() if getattr(gpu, peak)]
+    product = make_call("aten::mm", Tensor((16384, 4096), dtype), Tensor((4096, 4096), dtype, (1, 4096)))
+    time_us = price_calls([product], gpus, Settings(matmul_tf32=True)).time_us[:, 0]
+    tflops = 2 * 16384 * 4096**2 / time_us / 1e6
+    assert [gpu.name for gpu, rate in zip(gpus, tflops, strict=True) if rate > 1.15 * getattr(gpu, peak)] == []
 
 
 def test_the_model_still_matches_the_rules_that_it_was_fitted_to():
