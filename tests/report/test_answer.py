@@ -27,6 +27,7 @@ def said(gpus, prices=None, deadline_hours=None, **profile):
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
+        ({"gpus": ["L4"]}, "The L4 takes X a step: 0.33× the speed of your H100 SXM."),
         ({"prices": {"L4": 0.01}}, "The H100 SXM is fastest, at X a step. The L4 costs least."),
         ({"prices": {"L4": 99}}, "The H100 SXM is fastest, at X a step. It also costs least."),
         ({"deadline_hours": 1}, "The H100 SXM is fastest, at X a step. No GPU meets the deadline."),
@@ -38,12 +39,6 @@ def said(gpus, prices=None, deadline_hours=None, **profile):
 )
 def test_a_forecast_is_answered_in_a_sentence(case, expected):
     assert expected in said(**{"gpus": ["L4", "H100"], **case})
-
-
-def test_one_gpu_is_set_against_the_users_own():
-    speedup = kerbitat.predict(profile_of(["aten::mm"] * 50), "L4").speedup
-    assert speedup < 0.5
-    assert said(["L4"]) == f"The L4 takes X a step: {speedup:.2f}× the speed of your H100 SXM."
 
 
 def test_warnings_are_shown_with_the_weightiest_first():
