@@ -29,7 +29,8 @@ _PATTERN_OF_FAMILY = {
 
 # These belong to no model, and each is a family of its own.
 _SWEEP_BUNDLE = re.compile(
-    r"(matmul|(odd_|image_)?convolution|attention|recurrent|rows|spatial|pointwise|indexing|experts|scores)-\d+"
+    r"(matmul|large_linear|(odd_|image_)?convolution|attention|recurrent|rows|spatial|pointwise|indexing|experts"
+    r"|scores)-\d+"
 )  # with its seed
 _DEEPBENCH_PROBLEM = re.compile(r"\d+ FLOPs")
 

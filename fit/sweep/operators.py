@@ -31,6 +31,7 @@ class _AttentionShape(NamedTuple):
 
 
 _MATMUL_ELEMENTS = Elements(1e5, 1.5e8)
+_LARGE_LINEAR_ELEMENTS = Elements(1e7, 2.2e8)
 _ATTENTION_ELEMENTS = Elements(1e5, 6e7)
 _ROWS_ELEMENTS = Elements(1e5, 1.2e8)
 _FEATURE_MAP_ELEMENTS = Elements(2e5, 1e8)
@@ -76,8 +77,22 @@ def matmul(rng: random.Random) -> None:
             right = random_tensor(batch, k, n, dtype=dtype)
         left = random_tensor(batch, m, k, dtype=dtype, grad=True)
         backward(left @ right)
-        return
+    else:
+        _linear(m, n, k, dtype, rng)
 
+
+def large_linear(rng: random.Random) -> None:
+    """The fp32 and TF32 layers of large models, which take longer than `matmul` allows."""
+    while True:
+        m = random_size(rng, 2048, 131072)
+        n = random_size(rng, 768, 16384)
+        k = random_size(rng, 768, 16384)
+        if _LARGE_LINEAR_ELEMENTS.admits(m * n + m * k + n * k) and m * n * k > _MOST_FP32_MULTIPLY_ADDS:
+            break
+    _linear(m, n, k, torch.float32, rng)
+
+
+def _linear(m: int, n: int, k: int, dtype: torch.dtype, rng: random.Random) -> None:
     x = random_tensor(m, k, dtype=dtype, grad=True)
     weight = random_tensor(n, k, dtype=dtype, grad=True)
     bias = random_tensor(n, dtype=dtype) if rng.random() < 0.5 else None
@@ -347,6 +362,7 @@ BUNDLES = {
     "scores": Bundle(scores, draws=8),
     "odd_convolution": Bundle(odd_convolution, draws=22),
     "image_convolution": Bundle(image_convolution, draws=22),
+    "large_linear": Bundle(large_linear, draws=4),
 }
 
 

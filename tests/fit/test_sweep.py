@@ -40,3 +40,14 @@ def test_image_convolutions_come_in_both_layouts_and_with_each_gradient_alone():
     assert {one.value("output_mask")[:2] for one in found} == {(True, True), (True, False), (False, True)}
     kinds = {(one.depthwise, one.channels_last) for one in map(convolution_of, found)}
     assert kinds == set(itertools.product([True, False], repeat=2))
+
+
+def test_large_linear_layers_are_fp32_and_beyond_the_usual_matmuls():
+    rng = random.Random(0)
+    profile = kerbitat.dry_run(lambda: operators.bundle("large_linear", rng))
+    gradients = [call for call in profile.calls if call.name == "aten::mm"]
+    assert len(gradients) >= 2 * operators.BUNDLES["large_linear"].draws
+    for call in gradients:
+        left, right = call.tensor(0), call.tensor(1)
+        assert left.dtype == right.dtype == "float32"
+        assert left.shape[0] * left.shape[1] * right.shape[1] > 6e10
