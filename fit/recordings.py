@@ -66,7 +66,7 @@ def _stripped(kernels: list[Kernel]) -> list[Kernel]:
 
 
 def write_recordings(path: Path, recordings: list[Recording]) -> None:
-    write_atomically(path, lzma.compress(msgspec.json.encode(recordings), preset=2))
+    write_atomically(path, lzma.compress(msgspec.json.encode(recordings), preset=6 | lzma.PRESET_EXTREME))
 
 
 def read_recordings(path: Path) -> list[Recording]:
