@@ -4,6 +4,7 @@ import pytest
 
 import kerbitat
 from kerbitat.cost import work_of
+from kerbitat.ops import arguments_of
 from kerbitat.ops.builtin.generated import GENERATED
 from tests.dry.helpers import busy_ms, calls, memory, mlp, record, training
 
@@ -46,6 +47,17 @@ def test_a_chain_is_one_kernel_that_reads_and_writes_once_and_nothing_is_said_to
     (kernel,) = launched(profile)
     assert work_of(kernel).nbytes == 2 * NBYTES
     assert kerbitat.predict(profile, "H100").warnings == []
+
+
+def test_a_value_that_is_used_many_times_is_worked_out_once():
+    def eighth_power_of_exp(x, weight):
+        y = x.exp()
+        for _ in range(3):
+            y = y * y
+        return y
+
+    (kernel,) = map(arguments_of, launched(compiled(eighth_power_of_exp)))
+    assert [kernel.value(name) for name in ("loads", "special_functions", "ops")] == [1, 1, 6]
 
 
 def test_a_product_parts_the_chain():

@@ -12,6 +12,8 @@ import kerbitat
 from kerbitat.capture import this_host
 from kerbitat.record import Host
 from kerbitat.simulate.constants import fitted
+from kerbitat.simulate.host import THREAD_SWITCH, units_between_ops
+from kerbitat.simulate.lowering import graph_of
 from tests.dry.helpers import mlp, record, training
 
 torch = pytest.importorskip("torch")
@@ -37,6 +39,13 @@ def test_python_between_ops_takes_its_time():
         return kerbitat.predict(record(step), "H100").step_ms
 
     assert step_ms(50) - step_ms(0) == pytest.approx(100 * 50 * fitted().op_host_us["python_call"] / 1e3, rel=0.05)
+
+
+def test_each_backward_pass_costs_a_switch_to_autograds_thread_and_back():
+    profile = record(lambda: [torch.ones(1, device="cuda", requires_grad=True).exp().backward() for _ in range(5)])
+    units = units_between_ops(graph_of(profile).nodes, usual_calls=0)
+    assert units[THREAD_SWITCH].sum() == 9  # No op follows the last.
+    assert kerbitat.predict(profile, "H100").step_ms > 9 * fitted().op_host_us[THREAD_SWITCH] / 1e3
 
 
 def many_layers(device):

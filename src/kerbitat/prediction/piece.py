@@ -11,6 +11,7 @@ from kerbitat.gpus import Gpu
 from kerbitat.prediction.largest_batch import largest_batch
 from kerbitat.prediction.step_times import StepTimes, times_of
 from kerbitat.record import Stretch
+from kerbitat.simulate.expert_loops import with_expert_loops
 from kerbitat.simulate.graph import WorkGraph
 from kerbitat.simulate.lowering import graph_of
 from kerbitat.simulate.memory.measured import with_peak_rescaled
@@ -28,7 +29,7 @@ class Piece:
     """Each stage is worked out when it is first asked for."""
 
     def __init__(self, stretch: Stretch, gpus: list[Gpu], scenario: Scenario, peers: Sequence["Piece"] = ()) -> None:
-        """`peers` are the same stretch on the other stages of a pipeline."""
+        """`gpus` are one group of `by_host_work`. `peers` are the same stretch on the other stages of a pipeline."""
         self.kind = stretch.kind
         self.every_steps = stretch.every_steps
         self.profile = stretch.profile
@@ -71,7 +72,7 @@ class Piece:
     def priced(self) -> PricedStep:
         if self._is_only_timed:
             return price_timing(self.profile, self.graph, self._gpus)
-        priced = price(self.graph, self._gpus, self._scenario)
+        priced = price(with_expert_loops(self.graph, self._gpus[0]), self._gpus, self._scenario)
         if not self._peers:
             return priced
         rank = self.profile.rank or 0

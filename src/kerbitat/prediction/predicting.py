@@ -22,6 +22,7 @@ from kerbitat.prediction.whole_run import WholeRun
 from kerbitat.readers.nccl_tests import read_nccl_tests
 from kerbitat.record import Profile
 from kerbitat.record.links import LinkTest
+from kerbitat.simulate.expert_loops import by_host_work
 from kerbitat.simulate.scenario import Scenario, scenario_of
 
 # Chosen: the power drawn, as a share of the GPU's limit. Nothing here was fitted to a power meter.
@@ -60,8 +61,11 @@ def predict_all(profile: Profile, targets: Iterable[str | Gpu] | None = None, **
     scenario = scenario_of(options | {"nccl_logs": link_tests(options.get("nccl_logs"), gpus)})
     if not gpus:
         raise InputError("No target GPU was given. Name one, or leave the targets out for all current GPUs.")
-    run = WholeRun(checked(profile), gpus, scenario)
-    predictions = _predictions(run, scenario)
+    by_position: dict[int, Prediction] = {}
+    for positions in by_host_work(checked(profile), gpus):
+        run = WholeRun(profile, [gpus[position] for position in positions], scenario)
+        by_position.update(zip(positions, _predictions(run, scenario), strict=True))
+    predictions = [by_position[position] for position in range(len(gpus))]
     if targets is None:
         predictions.sort(key=lambda prediction: prediction.step_ms)
     return Results(predictions)
@@ -255,5 +259,5 @@ def _explanation(run: WholeRun, prediction: Prediction, times: StepTimes, scenar
         lines += explain_syncs(prediction, run.usual.priced.schedule.syncs)
         lines += explain_traffic(prediction)
     lines += explain_run(prediction, run.profile.watched, kinds_of_step=len(run.steps))
-    lines += run.usual.graph.explanation
+    lines += run.usual.priced.graph.explanation
     return lines

@@ -2,6 +2,7 @@
 
 from math import ceil, prod
 
+from kerbitat.gpus import Gpu
 from kerbitat.gpus.architecture import BLACKWELL, HOPPER
 from kerbitat.ops.builtin.steps import copy, repacked
 from kerbitat.ops.layouts import stored_bytes, strides
@@ -9,7 +10,9 @@ from kerbitat.ops.parts import FULL_ALIGNMENT, MatmulSize, Part, Target, alignme
 from kerbitat.ops.registry import define
 from kerbitat.ops.spec import Arguments, Autocast, BatchAxis, NoShapesError, ShowsBatch
 from kerbitat.precision import INT8, TF32, Precision, precision_of
-from kerbitat.record import Call, Tensor
+from kerbitat.record import Call, Tensor, make_call
+
+GROUPED_MATMUL = "aten::_grouped_mm"
 
 _SMALL_TILE = 64
 _NARROWEST_RESULT_BYTES = 2  # Narrower operands still give a result of 16 bits or more.
@@ -85,34 +88,53 @@ def _matmul(op: Arguments, target: Target) -> list[Part]:
     return [matmul_part(a, b, target.cublas_precision(a.dtype), target, bias=op.has("bias"))]
 
 
-def _grouped_matmul(op: Arguments, target: Target) -> list[Part]:
-    """One matmul for each expert. The split among them depends on data, and is taken as even."""
+def _expert_operands(op: Arguments) -> tuple[int, Tensor, Tensor]:
+    """How many experts get work, and the matrices of one. The split among them depends on data: it is taken as even."""
     a = op.tensor("input")
     b = op.tensor("other")
     offsets = op.optional_tensor("offsets")
-    groups = offsets.numel if offsets else a.shape[0]
+    experts = offsets.numel if offsets else a.shape[0]
     m, k = a.shape[-2:]
     n = b.shape[-1]
     if len(a.shape) == len(b.shape) == 2:
-        k = ceil(k / groups)
+        k = ceil(k / experts)
     elif len(a.shape) == 2:
-        groups = max(1, min(groups, m))  # An expert with no row is not read.
-        m = ceil(m / groups)
+        experts = max(1, min(experts, m))  # An expert with no row is not read.
+        m = ceil(m / experts)
     elif len(b.shape) == 2:
-        n = ceil(n / groups)
+        n = ceil(n / experts)
+    return experts, Tensor((m, k), a.dtype), Tensor((k, n), b.dtype)
+
+
+def _grouped_matmul(op: Arguments, target: Target) -> list[Part]:
+    experts, a, b = _expert_operands(op)
     precision = target.cublas_precision(a.dtype)
-    if _has_grouped_kernel(a.dtype, target):
-        return [matmul_part(Tensor((groups, m, k), a.dtype), Tensor((groups, k, n), b.dtype), precision, target)]
-    of_one = matmul_part(Tensor((m, k), a.dtype), Tensor((k, n), b.dtype), precision, target)
-    return [of_one._replace(repeats=groups)]
+    if _loops_over_experts(op, target.gpu):
+        return [matmul_part(a, b, precision, target)._replace(repeats=experts)]
+    return [matmul_part(Tensor((experts, *a.shape), a.dtype), Tensor((experts, *b.shape), b.dtype), precision, target)]
 
 
-def _has_grouped_kernel(dtype: str, target: Target) -> bool:
-    """Without one, PyTorch calls cuBLAS for one expert after another."""
-    if dtype.startswith("float8"):
-        return True
-    major, _ = target.gpu.compute_capability
-    return dtype == "bfloat16" and major in _GROUPED_KERNEL_GENERATIONS
+def has_grouped_kernels(gpu: Gpu) -> bool:
+    return gpu.compute_capability[0] in _GROUPED_KERNEL_GENERATIONS
+
+
+def _loops_over_experts(op: Arguments, gpu: Gpu) -> bool:
+    """Without offsets, it is a batched matmul."""
+    dtype = op.tensor("input").dtype
+    if dtype.startswith("float8") or op.optional_tensor("offsets") is None:
+        return False
+    return dtype != "bfloat16" or not has_grouped_kernels(gpu)
+
+
+def expert_loop(op: Arguments, gpu: Gpu) -> list[Call]:
+    """With no kernel for a grouped matmul, PyTorch reads the offsets back and calls cuBLAS for each expert in turn.
+
+    Empty if it has one.
+    """
+    if not _loops_over_experts(op, gpu):
+        return []
+    experts, a, b = _expert_operands(op)
+    return [make_call("aten::_local_scalar_dense", op.tensor("offsets")), *[make_call("aten::mm", a, b)] * experts]
 
 
 def _matmul_for_each_pair(op: Arguments, target: Target) -> list[Part]:
@@ -165,7 +187,7 @@ define("addbmm", autocast=Autocast.LOWER, host="gemm", **_WITH_BIAS)
 define("addmv", autocast=Autocast.LOWER, **_WITH_BIAS)
 define("_foreach_mm", host="gemm", **_PLAIN | {"parts": _matmul_for_each_pair})
 define(
-    "_grouped_mm",
+    GROUPED_MATMUL,
     arguments="input other offsets",
     family="gemm",
     parts=_grouped_matmul,

@@ -1,12 +1,15 @@
 """What a kernel that Inductor has fused does, written as a line of the Python that launches it."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
+from torch import fx
 from torch._inductor.codegen.simd_kernel_features import DisableReduction
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.dependencies import MemoryDep
+from torch._inductor.loop_body import LoopBody
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
@@ -21,7 +24,7 @@ _SPECIAL_FUNCTIONS = {
 }  # fmt: skip
 _LEAST_COALESCED_RUN = 64  # chosen: elements side by side
 _RANDOM_FUNCTIONS = {"rand", "randn", "randint64"}
-_FREE_OPS = {"constant", "get_index", "index_expr", "output", "identity", "ops"}
+_FREE_OPS = {"constant", "index_expr", "identity"}
 
 
 def _hint(size: Any) -> int:
@@ -94,15 +97,42 @@ def launch_line(kernel: TritonKernel) -> str:
     return f"launch({source(listed(reads))}, {source(listed(writes) + workspaces)}, {sizes}, {facts!r})"
 
 
+def _op_counts(kernel: TritonKernel, elements: int) -> Counter[str]:
+    """For one element of the kernel. What is worked out once for each row hardly counts.
+
+    Inductor's own form repeats an expression wherever it is used. The kernel works it out once in each of its loops.
+    """
+    counts: Counter[str] = Counter()
+    numbers: dict[str, int] = {}
+    for step in kernel.features.node_schedule:
+        if not isinstance(step, type):
+            share = _hint(sympy.prod(step._body.var_ranges.values())) / elements
+            for op in _new_ops(step._body, numbers):
+                counts[op] += share  # type: ignore[assignment]
+        elif not kernel.persistent_reduction:  # A loop starts or ends.
+            numbers.clear()
+    return counts
+
+
+def _new_ops(body: LoopBody, numbers: dict[str, int]) -> Iterator[str]:
+    """Those whose expressions are not yet in `numbers`, to which it adds them."""
+    number_of: dict[fx.Node, int] = {}
+    for block in (body.root_block, *body.subblocks.values()):
+        for node in block.graph.nodes:
+            if node.target == "get_index":
+                expression = repr((body.indexing_exprs[node.args[0]], body.var_ranges))
+            else:
+                expression = repr((node.target, fx.map_arg((node.args, node.kwargs), number_of.__getitem__)))
+            if node.op == "call_method" and node.target not in _FREE_OPS and expression not in numbers:
+                yield node.target
+            number_of[node] = numbers.setdefault(expression, len(numbers))
+
+
 def _facts(kernel: TritonKernel, accesses: list[MemoryDep]) -> KernelFacts:
     features = kernel.features
     elements = max(1, _hint(features.numel * features.reduction_numel))
 
-    # Each count is for one element of the kernel. What is worked out once for each row hardly counts.
-    counts: Counter[str] = Counter()
-    for node in features.scheduler_nodes():
-        share = _hint(sympy.prod(node._body.var_ranges.values())) / elements
-        counts.update({op: count * share for op, count in node._body.op_counts.items() if op not in _FREE_OPS})
+    counts = _op_counts(kernel, elements)
 
     def for_each_element(chosen: list[MemoryDep]) -> float:
         return round(sum(_hint(sympy.prod(access.size)) for access in chosen) / elements, 2)
@@ -118,7 +148,7 @@ def _facts(kernel: TritonKernel, accesses: list[MemoryDep]) -> KernelFacts:
         loads=round(counts["load"], 1),
         special_functions=round(sum(counts[op] * cost for op, cost in _SPECIAL_FUNCTIONS.items()), 1),
         random_numbers=round(sum(counts[op] for op in _RANDOM_FUNCTIONS), 1),
-        reductions=round(counts["reduction"] + counts["partial_accumulate"], 1),
+        reductions=round(counts["store_reduction"] + counts["partial_accumulate"], 1),
         passes=1 if hint is None or kernel.persistent_reduction else max(1, loops + ends_with_loop),
         strided=for_each_element(strided),
         indirect=for_each_element([access for access in whole if access.is_indirect()]),
