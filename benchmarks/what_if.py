@@ -1,22 +1,21 @@
-"""Another batch and another precision against real runs: python -m benchmarks.what_if FOLDER
+"""Another batch and another precision against real runs: python -m benchmarks.what_if
 
-FOLDER is what `python -m measurements.record FOLDER assorted` writes on a GPU. A trace is given the timing of its own
-run, as `kerbitat profile` would record it, and asked about the other runs of its model.
+The runs are those of `assorted` in `measurements/`. A trace is given the timing of its own run, as `kerbitat profile`
+would record it, and asked about the other runs of its model.
 """
 
-import json
 import statistics
 import sys
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
 import kerbitat
 from benchmarks.harness import Table
-from measurements.data import builds
+from measurements import data
 
+CAMPAIGN = "h100-assorted"
 MAX_BATCH_ERROR = 0.1  # in the mean
 CLOSE = 0.1
 HOST_BOUND = 0.9  # the share of the step that passed before it returned
@@ -50,10 +49,10 @@ def runs_of(rows):
     return traced, [row for row in rows if row is not traced]
 
 
-def outcomes_of(rows, folder):
+def outcomes_of(rows):
     """Those of one model, each with the title of a row of the table that it counts in."""
     traced, others = runs_of(rows)
-    trace = kerbitat.load(folder / f"{traced['workload']}.json")
+    trace = data.read_trace(CAMPAIGN, traced["workload"])
     alone = kerbitat.predict(trace, traced["gpu"])
     yield ALONE_ON_HOST if alone.bound == "host" else ALONE_ON_GPU, outcome_of(alone, traced)
 
@@ -83,25 +82,23 @@ def add_row(table, title, outcomes):
     table.add(title, len(errors), *mean_and_limit, f"{max(errors):.1%}", close, in_range)
 
 
-def main(folder):
-    rows = [json.loads(line) for line in (folder / "times.jsonl").read_text().splitlines()]
+def main():
+    rows = [structs.asdict(step) for step in data.every_step() if step.campaign == CAMPAIGN]
     by_model = defaultdict(list)
     for row in rows:
-        arguments = builds()[row["workload"]].arguments
+        arguments = data.builds()[row["workload"]].arguments
         by_model[arguments["name"]].append(row | arguments)
     by_title = defaultdict(list)
     for own in by_model.values():
-        for title, outcome in outcomes_of(own, folder):
+        for title, outcome in outcomes_of(own):
             by_title[title].append(outcome)
 
     table = Table("what-ifs", ["Change", "Runs", "Mean error", "Limit", "Worst", f"Within {CLOSE:.0%}", "In range"])
     for title in TITLES:
         if by_title[title]:
             add_row(table, title, by_title[title])
-    every_workload = {build.workload for build in builds().values() if build.module == "assorted"}
-    is_whole = every_workload <= {row["workload"] for row in rows}
-    return table.publish(f"{rows[0]['gpu']}, with PyTorch {rows[0]['torch']}", is_whole)
+    return table.publish(f"{rows[0]['gpu']}, with PyTorch {rows[0]['torch']}")
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])) if len(sys.argv) == 2 else __doc__)
+    sys.exit(main())

@@ -14,7 +14,7 @@ _SUITE_TITLES = {
     "modern": "Fine-tuning, diffusion, experts and graphs, H100 ↔ H200",
     "compiled": "Under `torch.compile`, H100 and H200",
     "launch-bound": "Launch-bound steps, H100",
-    "assorted": "15 vision, text and speech models, H200",
+    "assorted": "15 vision, text and speech models, H100 and H200",
     "assorted" + HOST_BOUND: "the same, where the host is the limit",
     "tuning": "Compiled, quantised and fine-tuned models",
     "tuning" + HOST_BOUND: "such models, where the host is the limit",

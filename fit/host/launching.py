@@ -14,7 +14,7 @@ from kerbitat.cost.costs import Floats
 from kerbitat.gpus import find
 from kerbitat.record.events import AUTOGRAD_FUNCTION, CPU_OP, PYTHON_CALL, STREAM_CALL, SUBCLASS_OP
 from kerbitat.simulate.expert_loops import with_expert_loops
-from kerbitat.simulate.host import LAUNCH_REFERENCE, THREAD_SWITCH, units_between_ops, units_by_node
+from kerbitat.simulate.host import AUTOGRAD_THREAD, LAUNCH_REFERENCE, units_between_ops, units_by_node
 from kerbitat.simulate.pricing.calls import cost_of_calls
 from kerbitat.simulate.what_if.passes import graph_as_run
 from measurements import data
@@ -29,7 +29,7 @@ _START = {
     "tracked": 2.0, "list": 20.0, "listed_tensor": 0.5, "further_launch": 5.0, "compiled_launch": 15.0,
     "compiled_backward": 15.0, "rnn_launch": 5.0, PYTHON_CALL: 0.4,
     AUTOGRAD_FUNCTION: 20.0, STREAM_CALL: 5.0, SUBCLASS_OP: 25.0, CPU_OP: 3.0, "collective": 80.0,
-    THREAD_SWITCH: 500.0,
+    AUTOGRAD_THREAD: 1000.0,
 }  # fmt: skip
 
 # These are chosen.

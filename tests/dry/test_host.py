@@ -12,8 +12,6 @@ import kerbitat
 from kerbitat.capture import this_host
 from kerbitat.record import Host
 from kerbitat.simulate.constants import fitted
-from kerbitat.simulate.host import THREAD_SWITCH, units_between_ops
-from kerbitat.simulate.lowering import graph_of
 from tests.dry.helpers import mlp, record, training
 
 torch = pytest.importorskip("torch")
@@ -41,11 +39,16 @@ def test_python_between_ops_takes_its_time():
     assert step_ms(50) - step_ms(0) == pytest.approx(100 * 50 * fitted().op_host_us["python_call"] / 1e3, rel=0.05)
 
 
-def test_each_backward_pass_costs_a_switch_to_autograds_thread_and_back():
-    profile = record(lambda: [torch.ones(1, device="cuda", requires_grad=True).exp().backward() for _ in range(5)])
-    units = units_between_ops(graph_of(profile).nodes, usual_calls=0)
-    assert units[THREAD_SWITCH].sum() == 9  # No op follows the last.
-    assert kerbitat.predict(profile, "H100").step_ms > 9 * fitted().op_host_us[THREAD_SWITCH] / 1e3
+def test_a_step_wakes_autograds_thread_once_however_many_backward_passes_it_has():
+    def step_us(passes):
+        def step():
+            for _ in range(passes):
+                torch.ones(1, device="cuda", requires_grad=True).exp().backward()
+
+        return 1e3 * kerbitat.predict(record(step), "H100").step_ms
+
+    each_pass_us = step_us(2) - step_us(1)
+    assert step_us(1) - each_pass_us == pytest.approx(fitted().op_host_us["autograd_thread"], rel=0.05)
 
 
 def many_layers(device):

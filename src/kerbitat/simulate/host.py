@@ -17,7 +17,7 @@ from kerbitat.simulate.graph import NO_NODE, Node
 LAUNCH_REFERENCE = "H100 SXM"  # the GPU with which the host's costs were measured
 GRAPH_LAUNCH_US = 8.0  # chosen: the host's time to launch a CUDA graph
 GRAPH_GAP_US = 0.3  # chosen: between two of its kernels
-THREAD_SWITCH = "thread_switch"  # Autograd runs a backward pass in a thread of its own, and each has to wake the other.
+AUTOGRAD_THREAD = "autograd_thread"  # Waking it and coming back, with cold caches. Further passes find them warm.
 _UNFITTED_US = {"weight_on_cpu": 0.22e-3}  # chosen: Adam moves 28 bytes for each, at about 130 GB/s
 
 _LIBRARY_KINDS = ("gemm", "convolution", "attention")
@@ -76,8 +76,11 @@ def units_by_node(nodes: Sequence[Node], launches: Floats) -> tuple[list[Units],
 def units_between_ops(nodes: Sequence[Node], usual_calls: float) -> dict[str, Floats]:
     """The amount of each before each node. Those made from one op share its own, and compiled code has no Python."""
     amounts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(nodes)))
-    is_backward = np.array([node.phase == "backward" for node in nodes])
-    amounts[THREAD_SWITCH] = np.diff(is_backward, prepend=False).astype(float)
+    in_backward = [position for position, node in enumerate(nodes) if node.phase == "backward"]
+    if in_backward:
+        amounts[AUTOGRAD_THREAD][in_backward[0]] += 0.5
+        amounts[AUTOGRAD_THREAD][in_backward[-1]] += 0.5
+
     ops_seen = set()
     for position, node in enumerate(nodes):
         if node.call is None or node.is_left_to_fuse or node.recorded_op in ops_seen:
