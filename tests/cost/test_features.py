@@ -19,7 +19,7 @@ RARE = 30  # The fit leaves out a tag that it has hardly seen.
 NEVER_MEASURED = {"attention": {"fp32"}}
 NEWER_KINDS = ("qlora_llama_8b", "liger_llama_1b", "qwen3_moe", "mask_rcnn", "graph_convolution", "resnet50_compiled",
                "flex_documents_compiled", "float8_llama_compiled", "int8_llama_prefill", "int4_llama_short_prompt",
-               "generate_nf4_llama_host")  # fmt: skip
+               "generate_nf4_llama_host", "liger_gemma2", "policy_gradient_host")  # fmt: skip
 ONLY_IN_PUBLISHED_TABLES = ("minimum", "triu", "xlogy", "smooth_l1_loss")
 
 

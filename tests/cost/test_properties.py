@@ -109,7 +109,7 @@ def test_the_catalogues_better_cards_are_never_slower():
         ]
         assert len(pairs) > 500
         # Between architectures and kinds of board, measurements decide, and may overrule a slight lead on paper.
-        assert [pair for pair in pairs if pair[2] > 1.04] == []
+        assert [pair for pair in pairs if pair[2] > 1.03] == []
 
 
 @pytest.mark.parametrize(("dtype", "peak"), [("float32", "tf32_tflops"), ("float16", "fp16_tflops")])

@@ -76,7 +76,7 @@ def units_by_node(nodes: Sequence[Node], launches: Floats) -> tuple[list[Units],
 def units_between_ops(nodes: Sequence[Node], usual_calls: float) -> dict[str, Floats]:
     """The amount of each before each node. Those made from one op share its own, and compiled code has no Python."""
     amounts: dict[str, Floats] = defaultdict(lambda: np.zeros(len(nodes)))
-    in_backward = [position for position, node in enumerate(nodes) if node.phase == "backward"]
+    in_backward = [position for position, node in enumerate(nodes) if node.phase == "backward" and node.host_us is None]
     if in_backward:
         amounts[AUTOGRAD_THREAD][in_backward[0]] += 0.5
         amounts[AUTOGRAD_THREAD][in_backward[-1]] += 0.5
