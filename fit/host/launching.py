@@ -64,10 +64,11 @@ class Launching(NamedTuple):
 def _example(step: data.Step, slowness: float) -> Example | None:
     """None unless the time until the step returned was all the host's own work."""
     profile = data.read_dry_run(step.workload)
-    nodes = with_expert_loops(graph_as_run(profile), find(step.gpu)).nodes
+    graph = graph_as_run(profile)
+    nodes = graph.nodes
     costs = cost_of_calls(nodes, [find(LAUNCH_REFERENCE), find(step.gpu)], profile.settings)
     busy_share = (step.kernel_sum_ms or costs.time_us[1].sum() / 1e3) / step.step_ms
-    if any(node.waits for node in nodes):
+    if any(node.waits for node in with_expert_loops(graph, find(step.gpu)).nodes):
         is_unhindered = busy_share < _MOST_BUSY_SHARE_WITH_WAITS
     else:
         is_unhindered = busy_share < _MOST_BUSY_SHARE or costs.launches[0].sum() <= _LONGEST_QUEUE

@@ -4,9 +4,9 @@ import pytest
 
 import kerbitat
 from kerbitat.record import Op, Profile, Tensor, make_call
-from kerbitat.simulate.constants import fitted
 
 LAYERS, EXPERTS, ROWS, WIDTH = 10, 128, 4096, 256
+EACH_EXPERT_US = 8.9  # measured on an H200: a Qwen3 MoE's prefill in fp16, less that in bf16
 
 
 def step_of_experts(dtype="bfloat16", has_offsets=True):
@@ -25,7 +25,7 @@ def test_the_host_waits_and_then_launches_a_matmul_for_each_expert(gpu, dtype):
     prediction = kerbitat.predict(step_of_experts(dtype), gpu)
     assert launches(prediction)["aten::_local_scalar_dense"] == LAYERS
     assert prediction.bound == "host"
-    assert prediction.step_ms == pytest.approx(LAYERS * EXPERTS * fitted().op_host_us["gemm"] / 1e3, rel=0.05)
+    assert prediction.step_ms == pytest.approx(LAYERS * EXPERTS * EACH_EXPERT_US / 1e3, rel=0.2)
     explanation = " ".join(prediction.explanation)
     assert "one matmul for each expert" in explanation
     assert f"waits for the GPU {LAYERS} times" in explanation

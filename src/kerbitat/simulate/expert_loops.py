@@ -9,6 +9,7 @@ from kerbitat.gpus import Gpu
 from kerbitat.ops import arguments_of
 from kerbitat.ops.builtin.matmul import GROUPED_MATMUL, expert_loop, has_grouped_kernels
 from kerbitat.record import Call, Profile
+from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.graph import HostWait, Node, WorkGraph
 
 _EXPLANATION = (
@@ -52,5 +53,8 @@ def with_expert_loops(graph: WorkGraph, gpu: Gpu) -> WorkGraph:
 
 
 def _unrolled(node: Node, loop: list[Call], ids: list[int]) -> list[Node]:
-    read_back, *matmuls = (structs.replace(node, id=id_, call=call) for id_, call in zip(ids, loop, strict=True))
-    return [structs.replace(read_back, waits=(HostWait((read_back.id,)),)), *matmuls]
+    """The loop is in C++, so its later matmuls cost the host only their launch."""
+    read_back, first, *later = (structs.replace(node, id=id_, call=call) for id_, call in zip(ids, loop, strict=True))
+    launch_us = fitted().op_host_us["further_launch"]
+    waiting = structs.replace(read_back, waits=(HostWait((read_back.id,)),))
+    return [waiting, first, *(structs.replace(matmul, host_us=launch_us) for matmul in later)]
