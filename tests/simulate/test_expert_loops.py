@@ -3,7 +3,9 @@
 import pytest
 
 import kerbitat
-from kerbitat.record import Op, Profile, Tensor, make_call
+from kerbitat.ops.work import USERS_COSTS
+from kerbitat.record import Call, Op, Profile, Tensor, make_call
+from tests.simulate.building import mm
 
 LAYERS, EXPERTS, ROWS, WIDTH = 10, 128, 4096, 256
 EACH_EXPERT_US = 8.9  # measured on an H200: a Qwen3 MoE's prefill in fp16, less that in bf16
@@ -45,3 +47,13 @@ def test_a_gpu_gets_the_same_answer_in_the_same_place_whatever_others_are_listed
     alone = [kerbitat.predict(step_of_experts(), name) for name in names]
     assert [one.gpu for one in together] == [one.gpu for one in alone]
     assert [one.step_ms for one in together] == pytest.approx([one.step_ms for one in alone])
+
+
+def test_a_cost_that_the_user_has_registered_holds_on_every_gpu(monkeypatch):
+    monkeypatch.setitem(USERS_COSTS, "aten::_grouped_mm", lambda call: kerbitat.Work(flops=1e9, nbytes=1e6))
+    assert list(launches(kerbitat.predict(step_of_experts(), "A100"))) == ["aten::_grouped_mm"]
+
+
+def test_one_without_shapes_stays_as_it_is():
+    profile = Profile(origin="dry", calls=[Call("aten::_grouped_mm"), mm()], ops=[Op(0), Op(1)])
+    assert "each expert" not in " ".join(kerbitat.predict(profile, "A100").explanation)

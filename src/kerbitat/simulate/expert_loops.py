@@ -8,6 +8,8 @@ from msgspec import structs
 from kerbitat.gpus import Gpu
 from kerbitat.ops import arguments_of
 from kerbitat.ops.builtin.matmul import GROUPED_MATMUL, expert_loop, has_grouped_kernels
+from kerbitat.ops.lowering import ODD_ARGUMENTS
+from kerbitat.ops.work import USERS_COSTS
 from kerbitat.record import Call, Profile
 from kerbitat.simulate.constants import fitted
 from kerbitat.simulate.graph import HostWait, Node, WorkGraph
@@ -34,9 +36,9 @@ def _has_grouped_matmuls(profile: Profile) -> bool:
 
 def with_expert_loops(graph: WorkGraph, gpu: Gpu) -> WorkGraph:
     """A trace keeps the launches and waits that it recorded. A CUDA graph cannot hold such a loop."""
-    if graph.baseline:
+    if graph.baseline or GROUPED_MATMUL in USERS_COSTS:
         return graph
-    loops = {call: expert_loop(arguments_of(call), gpu) for call in graph.calls if call.name == GROUPED_MATMUL}
+    loops = {call: _loop_of(call, gpu) for call in graph.calls if call.name == GROUPED_MATMUL}
     if not any(loops.values()):
         return graph
 
@@ -50,6 +52,13 @@ def with_expert_loops(graph: WorkGraph, gpu: Gpu) -> WorkGraph:
         else:
             nodes.append(node)
     return replace(graph, nodes=nodes).explained(_EXPLANATION) if len(nodes) > len(graph.nodes) else graph
+
+
+def _loop_of(call: Call, gpu: Gpu) -> list[Call]:
+    try:
+        return expert_loop(arguments_of(call), gpu)
+    except ODD_ARGUMENTS:
+        return []
 
 
 def _unrolled(node: Node, loop: list[Call], ids: list[int]) -> list[Node]:

@@ -19,6 +19,7 @@ _NARROWEST_RESULT_BYTES = 2  # Narrower operands still give a result of 16 bits 
 _REAL_MATMULS_IN_COMPLEX = 4
 _INT32_BYTES = 4
 _GROUPED_KERNEL_GENERATIONS = (HOPPER, BLACKWELL)  # from PyTorch's source
+_MOST_UNROLLED_EXPERTS = 4096  # chosen
 
 # Hopper reaches its peak only with its own instructions, and cuBLAS has no int8 kernels that use them.
 _HOPPER_INT8_OPS_PER_LOST_CYCLE = 14_000  # fitted to an H100, which then reaches under half of its peak
@@ -129,11 +130,13 @@ def _loops_over_experts(op: Arguments, gpu: Gpu) -> bool:
 def expert_loop(op: Arguments, gpu: Gpu) -> list[Call]:
     """With no kernel for a grouped matmul, PyTorch reads the offsets back and calls cuBLAS for each expert in turn.
 
-    Empty if it has one.
+    Empty if it has one, and for more experts than any model has.
     """
     if not _loops_over_experts(op, gpu):
         return []
     experts, a, b = _expert_operands(op)
+    if experts > _MOST_UNROLLED_EXPERTS:
+        return []
     return [make_call("aten::_local_scalar_dense", op.tensor("offsets")), *[make_call("aten::mm", a, b)] * experts]
 
 
