@@ -29,7 +29,10 @@ class Piece:
     """Each stage is worked out when it is first asked for."""
 
     def __init__(self, stretch: Stretch, gpus: list[Gpu], scenario: Scenario, peers: Sequence["Piece"] = ()) -> None:
-        """`gpus` are one group of `by_host_work`. `peers` are the same stretch on the other stages of a pipeline."""
+        """`gpus` are one group of `split_by_grouped_kernels`.
+
+        `peers` are the same stretch on the other stages of a pipeline.
+        """
         self.kind = stretch.kind
         self.every_steps = stretch.every_steps
         self.profile = stretch.profile

@@ -22,7 +22,7 @@ from kerbitat.prediction.whole_run import WholeRun
 from kerbitat.readers.nccl_tests import read_nccl_tests
 from kerbitat.record import Profile
 from kerbitat.record.links import LinkTest
-from kerbitat.simulate.expert_loops import by_host_work
+from kerbitat.simulate.expert_loops import split_by_grouped_kernels
 from kerbitat.simulate.scenario import Scenario, scenario_of
 
 # Chosen: the power drawn, as a share of the GPU's limit. Nothing here was fitted to a power meter.
@@ -62,7 +62,7 @@ def predict_all(profile: Profile, targets: Iterable[str | Gpu] | None = None, **
     if not gpus:
         raise InputError("No target GPU was given. Name one, or leave the targets out for all current GPUs.")
     by_position: dict[int, Prediction] = {}
-    for positions in by_host_work(checked(profile), gpus):
+    for positions in split_by_grouped_kernels(checked(profile), gpus):
         run = WholeRun(profile, [gpus[position] for position in positions], scenario)
         by_position.update(zip(positions, _predictions(run, scenario), strict=True))
     predictions = [by_position[position] for position in range(len(gpus))]

@@ -20,7 +20,7 @@ _EXPLANATION = (
 )
 
 
-def by_host_work(profile: Profile, gpus: list[Gpu]) -> list[list[int]]:
+def split_by_grouped_kernels(profile: Profile, gpus: list[Gpu]) -> list[list[int]]:
     """The GPUs' positions, in groups that can share one timeline of the host."""
     may_differ = profile.origin == "dry" and _has_grouped_matmuls(profile)
     groups = defaultdict(list)
